@@ -1,0 +1,1 @@
+"""Galaxy cluster profiles: emulation, stacking and inference."""

@@ -1,0 +1,1 @@
+"""Multifield cosmological maps."""

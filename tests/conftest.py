@@ -1,0 +1,28 @@
+import os
+from pathlib import Path
+
+import jax
+import pytest
+from hypothesis import settings
+
+jax.config.update("jax_numpy_rank_promotion", "raise")
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.load_profile("seeded")
+
+
+def folder_from(variable):
+    if not os.environ.get(variable):
+        pytest.skip(f"needs real data: set {variable} (docs/data.md)")
+    return Path(os.environ[variable]).resolve()
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    """The folder of real reference files."""
+    return folder_from("CLUSTER_INFER_TEST_DATA")
+
+
+@pytest.fixture(scope="session")
+def zoomgz_folder():
+    """The folder of the published zoomGZ files."""
+    return folder_from("CLUSTER_INFER_DATA")
