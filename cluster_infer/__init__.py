@@ -1,1 +1,8 @@
-"""Galaxy cluster profiles: emulation, stacking and inference."""
+"""Galaxy cluster profiles: emulation, stacking and calibrated inference.
+
+Names are imported on first use; ``__init__.pyi`` lists them.
+"""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -26,3 +26,20 @@ def real_data():
 def zoomgz_folder():
     """The folder of the published zoomGZ files."""
     return folder_from("CLUSTER_INFER_DATA")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--no-skips", action="store_true", help="count a skipped test as a failure")
+
+
+def pytest_configure():
+    # Tests change directory, so relative data folders are fixed first.
+    for variable in ("CLUSTER_INFER_DATA", "CLUSTER_INFER_TEST_DATA"):
+        if os.environ.get(variable):
+            os.environ[variable] = str(Path(os.environ[variable]).resolve())
+
+
+def pytest_sessionfinish(session):
+    skipped = session.config.pluginmanager.get_plugin("terminalreporter").stats.get("skipped")
+    if skipped and session.config.getoption("--no-skips"):
+        session.exitstatus = pytest.ExitCode.TESTS_FAILED

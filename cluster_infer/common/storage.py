@@ -91,7 +91,7 @@ def read_object(path: str | PathLike[str], classes: tuple[type, ...]) -> Any:
                     "upgrade cluster-infer"
                 )
             if (kind := file.attrs["kind"]) not in kinds:
-                raise ValueError(f"{path} holds a {kind}, which this package's load does not read")
+                raise ValueError(f"{path} holds a {kind}, which is not what was asked for")
             return _read(file, kinds)
     except (OSError, KeyError, TypeError, RuntimeError) as error:
         raise ValueError(f"{path} is damaged, or is not a cluster-infer file: {error}") from error

@@ -1,0 +1,50 @@
+"""Where computations run, and how large batches fit in memory."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+__all__ = ["float64_on_cpu", "is_traced", "map_chunks"]
+
+
+@contextmanager
+def float64_on_cpu() -> Iterator[None]:
+    """Compute in float64 on the CPU, which every host has, for this thread and block only."""
+    with jax.enable_x64(True), jax.default_device(jax.local_devices(backend="cpu")[0]):
+        yield
+
+
+def is_traced(tree: Any) -> bool:
+    """Whether ``jit``, ``vmap`` or ``grad`` hides any value of the pytree."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def map_chunks(function: Callable[..., Any], *arrays: Any, size: int) -> Any:
+    """Apply a row-wise ``function`` to at most ``size`` rows of the pytrees ``arrays`` at a time.
+
+    Memory is the output plus one chunk's work, under ``grad`` too. The function is compiled for one shape:
+    the last chunk overlaps the one before it.
+    """
+    rows = len(jax.tree.leaves(arrays)[0])
+    if rows <= size:
+        return function(*arrays)
+    chunks = -(-rows // size)
+    size = -(-rows // chunks)
+    function = jax.checkpoint(function)
+
+    def chunk(start: Any) -> Any:
+        return function(*jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, start, size), arrays))
+
+    def write(number: jax.Array, output: Any) -> Any:
+        start = jnp.minimum(number * size, rows - size)
+        return jax.tree.map(
+            lambda whole, part: jax.lax.dynamic_update_slice_in_dim(whole, part, start, 0),
+            output,
+            chunk(start),
+        )
+
+    blank = jax.tree.map(lambda x: jnp.zeros((rows, *x.shape[1:]), x.dtype), jax.eval_shape(chunk, 0))
+    return jax.lax.fori_loop(0, chunks, write, blank)

@@ -1,0 +1,1 @@
+"""A Gaussian-process emulator of profiles, with noise shared by paired simulations."""

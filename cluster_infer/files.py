@@ -1,0 +1,34 @@
+"""Save and load suites, emulators, networks and posteriors."""
+
+from os import PathLike
+from typing import Any
+
+from cluster_infer.common.storage import read_object, write_object
+from cluster_infer.emulator.model import Emulator, Errors, Groups, Scatter
+from cluster_infer.inference.features import Scaling
+from cluster_infer.inference.mlp import Training
+from cluster_infer.inference.network import Network
+from cluster_infer.inference.novelty import Novelty
+from cluster_infer.inference.posterior import Posterior
+from cluster_infer.parameters import Prior
+from cluster_infer.suites.suite import Layout, Suite
+from cluster_infer.survey.survey import Survey
+
+__all__ = ["load", "save"]
+
+_THINGS = (Suite, Emulator, Network, Posterior)
+_PARTS = (Layout, Prior, Groups, Errors, Scatter, Scaling, Novelty, Survey, Training)
+
+
+def save(path: str | PathLike[str], thing: Suite | Emulator | Network | Posterior) -> None:
+    """Write one HDF5 file. A file already at ``path`` is replaced only once the new one is whole."""
+    if not isinstance(thing, _THINGS):
+        raise TypeError(
+            f"save(path, thing) takes a suite, emulator, network or posterior, got {type(thing).__name__}"
+        )
+    write_object(path, thing)
+
+
+def load(path: str | PathLike[str]) -> Any:
+    """Read what :func:`save` wrote."""
+    return read_object(path, _THINGS + _PARTS)

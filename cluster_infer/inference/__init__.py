@@ -1,0 +1,1 @@
+"""From observed profiles to posterior moments."""

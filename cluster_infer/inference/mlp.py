@@ -1,0 +1,132 @@
+"""The moment network's architecture, optimiser and training loss."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from cluster_infer.common.moments import moment_loss
+
+__all__ = ["PRIOR_STD", "MomentMLP", "Training", "balanced_loss", "build_optimizer", "init_params"]
+
+PRIOR_STD = 12**-0.5  # Of a uniform parameter in the unit cube.
+_SLOPE = 0.2
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True, kw_only=True)
+class Training:
+    """The size of a network and of its training.
+
+    Attributes:
+        layers: Hidden blocks, each a dense layer, a leaky ReLU and dropout.
+        width: Units in each.
+        dropout: The share of units dropped in training.
+        simulations: Simulated stacks to train on. Their errors and missing bins are drawn anew each epoch.
+        epochs: Passes over them.
+        batch_size: Stacks in a step.
+        learning_rate: The peak of AdamW's cosine schedule.
+        weight_decay: AdamW's.
+    """
+
+    layers: int = 3
+    width: int = 128
+    dropout: float = 0.0
+    simulations: int = 65_536
+    epochs: int = 6
+    batch_size: int = 256
+    learning_rate: float = 4e-3
+    weight_decay: float = 1.0
+
+    def __post_init__(self) -> None:
+        for name in ("layers", "width", "simulations", "epochs", "batch_size"):
+            if not isinstance(value := getattr(self, name), int | np.integer) or value < 1:
+                raise ValueError(f"{name} must be a positive integer, got {value!r}")
+        if self.simulations < self.batch_size:
+            raise ValueError(
+                f"simulations ({self.simulations}) must be at least batch_size ({self.batch_size})"
+            )
+        if not 0 <= self.dropout < 1:
+            raise ValueError(f"dropout must be at least 0 and below 1, got {self.dropout}")
+        if not (0 < self.learning_rate < math.inf and 0 <= self.weight_decay < math.inf):
+            raise ValueError(
+                "learning_rate must be positive and weight_decay not negative, "
+                f"got {self.learning_rate} and {self.weight_decay}"
+            )
+
+
+class MomentMLP(nn.Module):
+    """Blocks of dense layer, leaky ReLU and dropout (Hernández-Martínez et al. 2024, section 3.1).
+
+    Two additions shorten the training: a linear path from the input to the means, and a gain on each
+    block that depends on the ``context``.
+    """
+
+    parameters: int
+    layers: int
+    width: int
+
+    @nn.compact
+    def __call__(
+        self, x: jax.Array, context: jax.Array | None = None, dropout: Any = None
+    ) -> tuple[jax.Array, jax.Array]:
+        """The ``(batch, parameters)`` mean and standard deviation in the unit cube."""
+        hidden = x if context is None else jnp.concatenate([x, context], axis=1)
+        for layer in range(self.layers):
+            size = self.width + self.parameters * (layer == 0)
+            hidden = nn.Dense(size, name=f"block_{layer}")(hidden)
+            if context is not None:
+                hidden *= 1 + nn.Dense(size, use_bias=False, name=f"gain_{layer}")(context)
+            if layer == 0:
+                hidden, linear = hidden[:, : self.width], hidden[:, self.width :]
+            hidden = nn.leaky_relu(hidden, _SLOPE)
+            if dropout is not None:
+                hidden *= jax.random.bernoulli(self.make_rng("dropout"), 1 - dropout, hidden.shape) / (
+                    1 - dropout
+                )
+        shift, log_width = jnp.split(nn.Dense(2 * self.parameters, name="head")(hidden), 2, axis=1)
+        share = self.param("linear_share", nn.initializers.ones, (1, self.parameters), jnp.float32)
+        return 0.5 + PRIOR_STD * (shift + share * linear), PRIOR_STD * jnp.exp(jnp.clip(log_width, -12, 2))
+
+
+def init_params(rng: np.random.Generator, module: MomentMLP, inputs: int, contexts: int = 0) -> Any:
+    """Weights with which the network returns nearly the prior. NumPy draws them, to save a compilation."""
+    x, context = np.zeros((1, inputs), "f4"), np.zeros((1, contexts), "f4") if contexts else None
+
+    def draw(path: Any, leaf: Any) -> np.ndarray:
+        if path[-1].key == "kernel" and path[-2].key.startswith("block"):
+            return (rng.uniform(-1, 1, leaf.shape) / leaf.shape[0] ** 0.5).astype("f4")
+        return np.full(leaf.shape, 0.1 * (path[-1].key == "linear_share"), "f4")
+
+    shapes = jax.eval_shape(lambda: module.init(jax.random.key(0), x, context))
+    return jax.tree_util.tree_map_with_path(draw, shapes)
+
+
+def balanced_loss(truth: jax.Array, mean: jax.Array, std: jax.Array) -> jax.Array:
+    """The moment loss of errors measured in units of the predicted error bar.
+
+    The weights depend on the input alone, so the minimum is the same. Without them the widest posteriors
+    of a batch, those of single haloes, would drown out the narrow ones.
+    """
+    unit = jax.lax.stop_gradient(std)
+    return moment_loss(truth / unit, mean / unit, std / unit).sum()
+
+
+def _decays(path: Any, _: Any) -> bool:
+    return path[-1].key == "kernel" and not path[-2].key.startswith("gain")
+
+
+def build_optimizer(steps: int, learning_rate: Any, weight_decay: Any) -> optax.GradientTransformation:
+    """AdamW with a short warm-up and a cosine decay; the two rates may be traced."""
+    shape = optax.warmup_cosine_decay_schedule(0.05, 1.0, max(steps // 20, 1), max(steps, 2))
+    return optax.adamw(
+        lambda step: learning_rate * shape(step),
+        b2=0.99,
+        weight_decay=weight_decay,
+        mask=lambda params: jax.tree_util.tree_map_with_path(_decays, params),
+    )

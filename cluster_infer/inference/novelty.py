@@ -1,0 +1,65 @@
+"""Flag observations that are unlike the simulated stacks, whichever of their bins are missing."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+__all__ = ["Novelty", "fit_novelty", "is_novel"]
+
+_FACTORS = 12
+_FALSE_ALARMS = 0.005
+# Single haloes, small stacks and large stacks each have their own threshold.
+_COUNT_EDGES = np.array([1.5, 9.5])
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Novelty:
+    """A factor model of the compressed profiles, and how far from it simulated stacks reach.
+
+    Attributes:
+        loadings: ``(bins, factors)``.
+        variance: ``(bins,)`` left over in each bin.
+        thresholds: ``(3,)`` for 1 halo, 2 to 9, and 10 or more.
+    """
+
+    loadings: Any
+    variance: Any
+    thresholds: Any
+
+
+def _distance(xp: Any, loadings: Any, variance: Any, compressed: Any) -> Any:
+    """The squared Mahalanobis distance over the observed bins, per bin, by Woodbury's identity."""
+    observed, values, factors = ~xp.isnan(compressed), xp.nan_to_num(compressed), loadings.shape[1]
+    weighted = loadings / variance[:, None]
+    outer = (weighted[:, :, None] * loadings[:, None, :]).reshape(len(loadings), -1)
+    gram = (observed.astype(values.dtype) @ outer).reshape(-1, factors, factors) + xp.eye(factors)[None]
+    scores = xp.linalg.solve(gram, (values @ weighted)[..., None])[..., 0]
+    misfit = (observed * (values - scores @ loadings.T) ** 2 / variance[None, :]).sum(1) + (scores**2).sum(1)
+    # A few bins vary more, per bin, than many do.
+    return misfit / (observed.sum(1) + 4)
+
+
+def fit_novelty(complete: np.ndarray, gappy: np.ndarray, n_halos: np.ndarray) -> Novelty:
+    """Fit to ``(rows, bins)`` compressed stacks, and set the thresholds on the same with missing bins."""
+    values = np.nan_to_num(complete).astype(float)
+    covariance = values.T @ values / len(values)
+    levels, axes = np.linalg.eigh(covariance)
+    factors = min(_FACTORS, max(len(levels) // 2, 1))
+    loadings = axes[:, -factors:] * np.sqrt(np.maximum(levels[-factors:], 0))
+    variance = np.diag(covariance) - (loadings**2).sum(1) + 0.01
+    distance, classes = _distance(np, loadings, variance, gappy), np.digitize(n_halos, _COUNT_EDGES)
+    thresholds = [
+        np.quantile(distance[classes == i], 1 - _FALSE_ALARMS) for i in range(len(_COUNT_EDGES) + 1)
+    ]
+    return Novelty(*(np.asarray(x, "f4") for x in (loadings, variance, thresholds)))
+
+
+def is_novel(novelty: Novelty, compressed: jax.Array, n_halos: jax.Array) -> jax.Array:
+    """``(rows,)`` whether a stack lies farther out than all but 0.5% of the simulated ones."""
+    with jax.default_matmul_precision("highest"):
+        distance = _distance(jnp, novelty.loadings, novelty.variance, compressed)
+    return distance > novelty.thresholds[(n_halos[:, None] > _COUNT_EDGES[None, :]).sum(1)]

@@ -1,0 +1,121 @@
+"""Marginal posteriors, and what can be read from them."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy import special
+
+from cluster_infer.common.moments import Metrics, moment_metrics
+from cluster_infer.inference.mlp import PRIOR_STD
+from cluster_infer.parameters import check_theta, coordinate_bounds, from_unit, to_physical, to_unit
+from cluster_infer.suites.suite import Layout
+
+__all__ = ["Posterior", "physical_moments", "quantiles", "ranks", "score"]
+
+_CONSTRAINED = 0.9  # Of the prior's standard deviation.
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False, repr=False)
+class Posterior:
+    """The marginal mean and standard deviation of each parameter; a pytree.
+
+    Attributes:
+        mean: ``(..., parameters)`` in the prior's coordinate: log10 for a log-sampled parameter.
+        std: The same shape and coordinate.
+        flagged: ``(...)`` whether the observation is unlike the training data. If so, do not use the rest.
+        layout: That of the suite behind it.
+    """
+
+    mean: Any
+    std: Any
+    flagged: Any
+    layout: Layout = field(metadata={"static": True})
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The parameters along the last axis."""
+        return self.layout.prior.names
+
+    @property
+    def constrained(self) -> np.ndarray:
+        """``(..., parameters)`` whether ``std`` is under 90% of the prior's; elsewhere this is the prior."""
+        return _unit_moments(self)[1] < _CONSTRAINED * PRIOR_STD
+
+    def __repr__(self) -> str:
+        if isinstance(self.mean, jax.core.Tracer) or np.ndim(self.mean) == 0:
+            return "Posterior(traced)"
+        flags = np.sum(self.flagged)
+        lines = [f"FLAGGED: {flags} of {np.size(self.flagged)} unlike the training data"] if flags else []
+        lines.append(f"Posterior of shape {self.mean.shape}; {self.layout.source}")
+        if self.mean.ndim == 1:
+            width = max(map(len, self.names))
+            rows = zip(self.names, *quantiles(self), self.constrained, strict=True)
+            for name, low, median, high, constrained in rows:
+                note = "" if constrained else "  unconstrained"
+                lines.append(f"  {name:<{width}} {median:10.4g}  68% in [{low:.4g}, {high:.4g}]{note}")
+        return "\n".join(lines)
+
+
+def _unit_moments(posterior: Posterior) -> tuple[np.ndarray, np.ndarray]:
+    low, high = coordinate_bounds(posterior.layout.prior)
+    return (np.asarray(posterior.mean) - low) / (high - low), np.asarray(posterior.std) / (high - low)
+
+
+def _beta_shapes(posterior: Posterior) -> tuple[np.ndarray, np.ndarray]:
+    mean, std = _unit_moments(posterior)
+    total = mean * (1 - mean) / std**2 - 1
+    return mean * total, (1 - mean) * total
+
+
+def _truth(posterior: Posterior, theta: ArrayLike) -> np.ndarray:
+    if np.shape(theta) != posterior.mean.shape:
+        raise ValueError(
+            f"theta must have the posterior's shape {posterior.mean.shape}, got {np.shape(theta)}"
+        )
+    check_theta(posterior.layout.prior, theta)
+    return np.clip(to_unit(posterior.layout.prior, np.asarray(theta)), 0, 1)
+
+
+def quantiles(posterior: Posterior, levels: ArrayLike = (0.16, 0.5, 0.84)) -> np.ndarray:
+    """``(levels, ..., parameters)`` quantiles in physical values, always inside the prior box.
+
+    They are those of the beta distribution on the box that has the posterior's two moments. For an
+    unconstrained parameter that is the prior itself.
+    """
+    levels = np.asarray(levels, float)
+    if not ((levels >= 0) & (levels <= 1)).all():
+        raise ValueError(f"levels must lie from 0 to 1, got {levels}")
+    unit = special.betaincinv(
+        *_beta_shapes(posterior), levels.reshape(levels.shape + (1,) * posterior.mean.ndim)
+    )
+    prior = posterior.layout.prior
+    return np.clip(from_unit(prior, unit), prior.low, prior.high)
+
+
+def ranks(posterior: Posterior, theta: ArrayLike) -> np.ndarray:
+    """The posterior probability below each true physical value; uniform if the posteriors are calibrated."""
+    return special.betainc(*_beta_shapes(posterior), _truth(posterior, theta))
+
+
+def physical_moments(posterior: Posterior) -> tuple[np.ndarray, np.ndarray]:
+    """The mean and standard deviation as physical values; to first order for log-sampled parameters."""
+    prior = posterior.layout.prior
+    mean = to_physical(prior, np.asarray(posterior.mean))
+    return mean, np.asarray(posterior.std) * np.where(prior.log, np.log(10) * mean, 1)
+
+
+def score(posterior: Posterior, theta: ArrayLike) -> Metrics:
+    """Score a batch of posteriors against the true physical values ``theta``.
+
+    ``r``, ``rmse`` and ``chi2`` are in the prior's coordinate, and ``epsilon`` is in physical values.
+    """
+    low, high = coordinate_bounds(posterior.layout.prior)
+    tables = (x.reshape(-1, len(low)) for x in (_truth(posterior, theta), *_unit_moments(posterior)))
+    metrics = jax.device_get(moment_metrics(*tables))
+    mean, std = physical_moments(posterior)
+    epsilon = (std / np.abs(mean)).reshape(-1, len(low)).mean(0)
+    return metrics._replace(rmse=metrics.rmse * (high - low), epsilon=epsilon)

@@ -1,0 +1,153 @@
+"""The prior box, and the three coordinates of a parameter.
+
+*Physical* values are what a simulation was run with. The *prior's coordinate* is their log10 for a
+log-sampled parameter and the value itself otherwise; the prior is uniform in it. The *unit cube* maps that
+range onto [0, 1]. NumPy input is converted in float64 and gives NumPy output; JAX input gives JAX output.
+"""
+
+import math
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+__all__ = [
+    "Prior",
+    "check_theta",
+    "coordinate_bounds",
+    "from_unit",
+    "inside_prior",
+    "make_prior",
+    "sample_prior",
+    "to_coordinate",
+    "to_physical",
+    "to_unit",
+]
+
+# Share of a range by which rounding may leave a value outside it.
+_EDGE = 1e-4
+
+
+@dataclass(frozen=True)
+class Prior:
+    """A box of independent uniform or log-uniform parameters; ranges are physical values."""
+
+    names: tuple[str, ...]
+    low: tuple[float, ...]
+    high: tuple[float, ...]
+    log: tuple[bool, ...]
+    fiducial: tuple[float, ...]
+
+    def __post_init__(self) -> None:
+        if not self.names or len(set(self.names)) < len(self.names):
+            raise ValueError(f"a prior needs one or more parameters with distinct names, got {self.names}")
+        for name, low, high, log, fiducial in zip(
+            self.names, self.low, self.high, self.log, self.fiducial, strict=True
+        ):
+            if not -math.inf < low < high < math.inf:
+                raise ValueError(f"{name} needs a finite range with low < high, got {low} to {high}")
+            if log and low <= 0:
+                raise ValueError(f"{name} is log-sampled, so its range must be positive, got {low} to {high}")
+            if not low <= fiducial <= high:
+                raise ValueError(f"the fiducial {name} = {fiducial} is outside its range, {low} to {high}")
+
+
+def make_prior(
+    ranges: Mapping[str, tuple[float, float]],
+    *,
+    log: Collection[str] = (),
+    fiducial: Mapping[str, float] | None = None,
+) -> Prior:
+    """Build a prior from ``{name: (low, high)}``.
+
+    Args:
+        ranges: Physical ranges, in the order of the columns of ``theta``.
+        log: Names of the parameters that are uniform in log10.
+        fiducial: Reference values; the middle of the range by default.
+    """
+    log, fiducial = {log} if isinstance(log, str) else set(log), fiducial or {}
+    if unknown := (log | set(fiducial)) - set(ranges):
+        raise ValueError(f"{sorted(unknown)} are not among the parameters {list(ranges)}")
+    middle = {name: abs(a * b) ** 0.5 if name in log else (a + b) / 2 for name, (a, b) in ranges.items()}
+    return Prior(
+        names=tuple(ranges),
+        low=tuple(float(low) for low, _ in ranges.values()),
+        high=tuple(float(high) for _, high in ranges.values()),
+        log=tuple(name in log for name in ranges),
+        fiducial=tuple(float(fiducial.get(name, middle[name])) for name in ranges),
+    )
+
+
+def _columns(prior: Prior, values: Any) -> tuple[ModuleType, Any]:
+    """The array module that suits ``values``, and the values as an array with one column per parameter."""
+    on_device = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(values))
+    values = jnp.asarray(values) if on_device else np.asarray(values, float)
+    if values.shape[-1:] != (len(prior.names),):
+        raise ValueError(f"parameters must have shape (..., {len(prior.names)}), got {values.shape}")
+    return jnp if on_device else np, values
+
+
+def _row(constants: Any, like: Any) -> np.ndarray:
+    return np.reshape(constants, (1,) * (like.ndim - 1) + (-1,))
+
+
+def to_coordinate(prior: Prior, theta: Any) -> Any:
+    """Physical values ``(..., parameters)`` to the prior's coordinate."""
+    xp, theta = _columns(prior, theta)
+    log = _row(prior.log, theta)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        return xp.where(log, xp.log10(xp.where(log, theta, 1)), theta)
+
+
+def to_physical(prior: Prior, coordinate: Any) -> Any:
+    """The prior's coordinate ``(..., parameters)`` to physical values."""
+    xp, coordinate = _columns(prior, coordinate)
+    log = _row(prior.log, coordinate)
+    return xp.where(log, 10 ** xp.where(log, coordinate, 0), coordinate)
+
+
+def coordinate_bounds(prior: Prior) -> tuple[np.ndarray, np.ndarray]:
+    """The lower and upper edges of the box in the prior's coordinate."""
+    return to_coordinate(prior, prior.low), to_coordinate(prior, prior.high)
+
+
+def to_unit(prior: Prior, theta: Any) -> Any:
+    """Physical values ``(..., parameters)`` to the unit cube."""
+    low, high = coordinate_bounds(prior)
+    coordinate = to_coordinate(prior, theta)
+    return (coordinate - _row(low, coordinate)) / _row(high - low, coordinate)
+
+
+def from_unit(prior: Prior, unit: Any) -> Any:
+    """The unit cube ``(..., parameters)`` to physical values."""
+    low, high = coordinate_bounds(prior)
+    _, unit = _columns(prior, unit)
+    return to_physical(prior, _row(low, unit) + _row(high - low, unit) * unit)
+
+
+def sample_prior(key: jax.Array, prior: Prior, count: int) -> jax.Array:
+    """Draw ``(count, parameters)`` physical values."""
+    return from_unit(prior, jax.random.uniform(key, (count, len(prior.names))))
+
+
+def inside_prior(unit: Any) -> Any:
+    """Whether each unit-cube value is within the box, up to rounding; NaN is not."""
+    return abs(unit - 0.5) <= 0.5 + _EDGE
+
+
+def check_theta(prior: Prior, theta: Any) -> None:
+    """Raise if any concrete physical value lies outside the box."""
+    _, theta = _columns(prior, np.asarray(theta))
+    low, high = (from_unit(prior, np.full(len(prior.names), edge)) for edge in (-_EDGE, 1 + _EDGE))
+    outside = ~((theta >= low) & (theta <= high))
+    if outside.any():
+        index = np.argwhere(outside)[0]
+        column = index[-1]
+        raise ValueError(
+            f"{prior.names[column]} = {theta[tuple(index)]:g} (at index {index.tolist()}) is outside its "
+            f"range, {prior.low[column]:g} to {prior.high[column]:g}; give physical values, not logarithms"
+        )

@@ -1,0 +1,125 @@
+"""Emulated profiles and posteriors against held-out simulations."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from cluster_infer.emulator.model import Emulator
+from cluster_infer.emulator.predict import predict
+from cluster_infer.inference.posterior import Posterior, ranks, score
+from cluster_infer.parameters import coordinate_bounds, to_coordinate
+from cluster_infer.plots.style import (
+    BLUE,
+    COLOURS,
+    GREY,
+    ORANGE,
+    panels,
+    parameter_label,
+    plain,
+    profile_label,
+    radius_label,
+)
+from cluster_infer.suites.suite import Suite
+
+__all__ = ["plot_coverage", "plot_profiles", "plot_recovery"]
+
+_MAX_POINTS = 400
+
+
+def plot_profiles(emulator: Emulator, suite: Suite) -> Figure:
+    """A light, a middling and a heavy halo of ``suite``, over the emulator's error and the halo scatter."""
+    layout = emulator.layout
+    rows = np.unique(np.argsort(suite.log_mass)[(np.array([0.1, 0.5, 0.9]) * len(suite)).astype(int)])
+    prediction = predict(emulator, suite.theta[rows], suite.log_mass[rows])
+    title = "Haloes (points) and their emulation: ±1σ emulator error (dark), and with halo scatter (light)"
+    figure, axes = panels(len(layout.names), 3, (3.9, 3), title, layout)
+    for ax, (name, radii) in zip(axes, suite.radii.items(), strict=True):
+        value: Any = np.asarray if name in layout.signed else lambda logs: 10**logs
+        for i, row in enumerate(rows):
+            mean, error, scatter = (np.asarray(table[name][i], float) for table in prediction)
+            for width, alpha in ((np.hypot(error, scatter), 0.15), (error, 0.4)):
+                low, high = value(mean - width), value(mean + width)
+                if len(radii) > 1:
+                    ax.fill_between(radii, low, high, color=COLOURS[i], alpha=alpha, lw=0)
+                else:
+                    ax.vlines(radii, low, high, color=COLOURS[i], alpha=alpha, lw=12)
+            label = rf"$10^{{{suite.log_mass[row]:.1f}}}\,M_\odot$"
+            ax.plot(radii, suite.profiles[name][row], ".", color=COLOURS[i], ms=4, label=label)
+        ax.set(xlabel=radius_label(layout), ylabel=profile_label(name))
+        ax.set(
+            xscale="log" if radii[0] > 0 else "linear", yscale="linear" if name in layout.signed else "log"
+        )
+    axes[0].legend(frameon=False, fontsize=8)
+    return figure
+
+
+def plot_recovery(
+    posterior: Posterior,
+    theta: np.ndarray,
+    names: Sequence[str] | None = None,
+    *,
+    title: str = "Posterior mean ± 1σ against the truth",
+) -> Figure:
+    """Posteriors against ``(n, parameters)`` true values, a panel for each name; flagged ones in orange."""
+    prior, metrics = posterior.layout.prior, score(posterior, theta)
+    names = prior.names if names is None else names
+    if unknown := set(names) - set(prior.names):
+        raise ValueError(f"{sorted(unknown)} are not among the parameters {prior.names}")
+    truth, mean, std, flagged = (
+        np.asarray(x)[:: -(-len(theta) // _MAX_POINTS)]
+        for x in (to_coordinate(prior, theta), posterior.mean, posterior.std, posterior.flagged)
+    )
+    colours, (low, high) = np.where(flagged, ORANGE, BLUE), coordinate_bounds(prior)
+    figure, axes = panels(len(names), 7, (2.4, 2.4), title, posterior.layout)
+    for ax, name in zip(axes, names, strict=True):
+        i = prior.names.index(name)
+        ax.vlines(
+            truth[:, i], mean[:, i] - std[:, i], mean[:, i] + std[:, i], colors=colours, lw=0.5, alpha=0.3
+        )
+        ax.scatter(truth[:, i], mean[:, i], s=4, c=colours, lw=0)
+        ax.axline((low[i], low[i]), slope=1, color="black", lw=0.8)
+        label = r"$\log_{10}$ " * prior.log[i] + parameter_label(name)
+        ax.set(
+            xlim=(low[i], high[i]), ylim=(low[i], high[i]), xlabel=f"True {label}", ylabel=f"Inferred {label}"
+        )
+        ax.locator_params(nbins=4)
+        ax.set_title(
+            rf"$r$ {metrics.r[i]:.2f}  RMSE {metrics.rmse[i]:.2g}  "
+            rf"$\epsilon$ {metrics.epsilon[i]:.2f}  $\chi^2$ {metrics.chi2[i]:.2f}",
+            fontsize=7.5,
+        )
+    return figure
+
+
+def plot_coverage(cases: Mapping[str, tuple[Posterior, np.ndarray]]) -> Figure:
+    """How often central intervals hold the truth, a panel for each ``{label: (posterior, theta)}``."""
+    layout, levels = next(iter(cases.values()))[0].layout, np.linspace(0, 1, 41)
+    figure, axes = panels(
+        len(cases), 3, (4, 3.8), "Coverage: calibrated posteriors follow the diagonal", layout
+    )
+    for ax, (label, (posterior, theta)) in zip(axes, cases.items(), strict=True):
+        held = (np.abs(2 * ranks(posterior, theta) - 1) <= levels[:, None, None]).mean(1)
+        noise = 2 * np.sqrt(levels * (1 - levels) / len(theta))
+        ax.fill_between(
+            levels,
+            levels - noise,
+            levels + noise,
+            color=GREY,
+            alpha=0.15,
+            lw=0,
+            label="±2σ if all were independent",
+        )
+        ax.plot(levels, held, color=BLUE, lw=0.5, alpha=0.4)[0].set_label("Each parameter")
+        ax.plot(levels, held.mean(1), color=ORANGE, lw=2, label="All parameters")
+        ax.plot([0, 1], [0, 1], color="black", lw=0.8)
+        ax.set(
+            xlim=(0, 1),
+            ylim=(0, 1),
+            xlabel="Probability in the interval",
+            ylabel="Share that hold the truth",
+            title=plain(label),
+        )
+    axes[0].legend(frameon=False, fontsize=8)
+    return figure

@@ -1,0 +1,98 @@
+"""What all figures share: panels, labels and colours."""
+
+import math
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from cluster_infer.suites.suite import Layout
+
+__all__ = [
+    "BLUE",
+    "COLOURS",
+    "GREY",
+    "ORANGE",
+    "panels",
+    "parameter_label",
+    "plain",
+    "profile_label",
+    "radius_label",
+]
+
+# Okabe and Ito's palette, which stays distinct under colour blindness.
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999")
+BLUE, ORANGE, GREY = COLOURS[0], COLOURS[1], "#555555"
+_PROFILES = {
+    "gas_density": r"Gas density [cm$^{-3}$]",
+    "temperature": "Temperature [keV]",
+    "metallicity": r"Metallicity [$Z_\odot$]",
+    "xray": r"X-ray [erg s$^{-1}$ cm$^{-2}$ sr$^{-1}$]",
+    "compton_y": "Compton $y$",
+}
+# The short names of Hernández-Martínez et al. 2024, table 1.
+_PARAMETERS = {
+    "Omega0": r"$\Omega_\mathrm{m}$",
+    "sigma8": r"$\sigma_8$",
+    "WindEnergyIn1e51erg": "ASN1",
+    "RadioFeedbackFactor": "AAGN1",
+    "VariableWindVelFactor": "ASN2",
+    "RadioFeedbackReiorientationFactor": "AAGN2",
+    "OmegaBaryon": r"$\Omega_\mathrm{b}$",
+    "HubbleParam": "$h$",
+    "n_s": r"$n_\mathrm{s}$",
+    "MaxSfrTimescale": r"$t_\mathrm{SFR}$",
+    "FactorForSofterEQS": "EQS",
+    "IMFslope": "IMF",
+    "SNII_MinMass_Msun": "SNII",
+    "ThermalWindFraction": "W1",
+    "VariableWindSpecMomentum": "W2",
+    "WindFreeTravelDensFac": "W3",
+    "MinWindVel": "W4",
+    "WindEnergyReductionFactor": "W5",
+    "WindEnergyReductionMetallicity": "W6",
+    "WindEnergyReductionExponent": "W7",
+    "WindDumpFactor": "W8",
+    "SeedBlackHoleMass": "BH1",
+    "BlackHoleAccretionFactor": "BH2",
+    "BlackHoleEddingtonFactor": "BH3",
+    "BlackHoleFeedbackFactor": "BH4",
+    "BlackHoleRadiativeEfficiency": "BH5",
+    "QuasarThreshold": "Q1",
+    "QuasarThresholdPower": "Q2",
+}
+
+
+def plain(text: str) -> str:
+    """Text that matplotlib will not read as mathematics."""
+    return text.replace("$", r"\$")
+
+
+def parameter_label(name: str) -> str:
+    """The paper's symbol for a parameter, or else its name."""
+    return _PARAMETERS.get(name, plain(name))
+
+
+def profile_label(name: str) -> str:
+    """A profile type with its unit, or else its name."""
+    return _PROFILES.get(name, plain(name))
+
+
+def radius_label(layout: Layout) -> str:
+    """The radial axis."""
+    return "$r$ [kpc]" if layout.radius_unit == "kpc" else f"$r$ / {layout.radius_unit}"
+
+
+def panels(
+    count: int, columns: int, size: tuple[float, float], title: str, layout: Layout, **sharing: Any
+) -> tuple[Figure, list[Any]]:
+    """A figure of ``count`` panels of ``size`` inches, whose title names the source of the data."""
+    columns = min(columns, count)
+    rows = math.ceil(count / columns)
+    figure = Figure(figsize=(max(size[0] * columns, 6), size[1] * rows + 0.6), layout="constrained", dpi=150)
+    axes = list(figure.subplots(rows, columns, squeeze=False, **sharing).flat)
+    for spare in axes[count:]:
+        spare.remove()
+    for ax in axes[:count]:
+        ax.tick_params(which="both", direction="in", labelsize=8)
+    figure.suptitle(f"{plain(title)}\n{'MOCK DATA: ' * layout.mock}{plain(layout.source)}", fontsize=11)
+    return figure, axes[:count]

@@ -1,0 +1,1 @@
+"""Experiments that run a whole job, from a suite to scores."""

@@ -1,0 +1,56 @@
+"""The main job: fit and train without some islands, then infer the parameters of their haloes."""
+
+import warnings
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from cluster_infer.emulator.fit import fit_emulator
+from cluster_infer.emulator.model import Emulator
+from cluster_infer.inference.infer import UnlikeTrainingWarning, infer
+from cluster_infer.inference.mlp import Training
+from cluster_infer.inference.network import Network, train_network
+from cluster_infer.inference.posterior import Posterior
+from cluster_infer.suites.suite import Suite, select
+from cluster_infer.survey.islands import IslandStacks, stack_islands
+from cluster_infer.survey.survey import Survey
+
+__all__ = ["Holdout", "hold_out"]
+
+
+class Holdout(NamedTuple):
+    """What was fitted, the ``held`` haloes and their ``stacks``, and the posteriors of both."""
+
+    emulator: Emulator
+    network: Network
+    held: Suite
+    stacks: IslandStacks
+    halo_posterior: Posterior
+    stack_posterior: Posterior
+
+
+def hold_out(
+    key: jax.Array,
+    suite: Suite,
+    survey: Survey,
+    held: np.ndarray,
+    training: Training | None = None,
+    *,
+    progress: bool = False,
+) -> Holdout:
+    """Run the job with the haloes of the boolean mask ``held``, which must be whole islands, kept aside."""
+    seen, unseen = select(suite, ~np.asarray(held, bool)), select(suite, np.asarray(held, bool))
+    if not len(unseen):
+        raise ValueError("the mask holds out no haloes")
+    if len(shared := np.intersect1d(seen.islands, unseen.islands)):
+        raise ValueError(f"island {shared[0]} is only partly held out, which leaks; use island_folds")
+    stacks = stack_islands(unseen, survey)
+    emulator = fit_emulator(seen, progress=progress)
+    network = train_network(key, emulator, survey, training, progress=progress)
+    with warnings.catch_warnings(
+        action="ignore", category=UnlikeTrainingWarning
+    ):  # The posteriors keep the flags.
+        haloes = infer(network, unseen.profiles, unseen.log_mass, 1)
+        stacked = infer(network, stacks.profiles, stacks.log_mass, stacks.n_halos)
+    return Holdout(emulator, network, unseen, stacks, haloes, stacked)

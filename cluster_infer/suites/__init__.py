@@ -1,0 +1,1 @@
+"""Suites of simulated haloes, and their sources."""

@@ -1,0 +1,159 @@
+"""An analytic mock of zoomGZ, whose true mean is known. It is shaped like the physics, and is not physics."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy.stats import qmc
+
+from cluster_infer.parameters import Prior, check_theta, from_unit, to_unit
+from cluster_infer.suites.grids import halo_radius
+from cluster_infer.suites.projection import ELECTRONS_PER_PARTICLE, compton_y, project
+from cluster_infer.suites.suite import Suite, check_mass, make_suite
+
+__all__ = ["MOCK_PRIOR", "mock_haloes", "mock_mean", "mock_suite"]
+
+# The box of CAMELS-zoomGZ (Lee et al. 2024): name, low, high, log-sampled, fiducial.
+_BOX = (
+    ("Omega0", 0.1, 0.5, False, 0.3),
+    ("sigma8", 0.6, 1.0, False, 0.8),
+    ("WindEnergyIn1e51erg", 0.9, 14.4, True, 3.6),
+    ("RadioFeedbackFactor", 0.25, 4.0, True, 1.0),
+    ("VariableWindVelFactor", 3.7, 14.8, True, 7.4),
+    ("RadioFeedbackReiorientationFactor", 10.0, 40.0, True, 20.0),
+    ("OmegaBaryon", 0.029, 0.069, False, 0.049),
+    ("HubbleParam", 0.4711, 0.8711, False, 0.6711),
+    ("n_s", 0.7624, 1.1624, False, 0.9624),
+    ("MaxSfrTimescale", 1.135, 4.54, True, 2.27),
+    ("FactorForSofterEQS", 0.1, 0.9, True, 0.3),
+    ("IMFslope", -2.8, -1.8, False, -2.3),
+    ("SNII_MinMass_Msun", 4.0, 12.0, False, 8.0),
+    ("ThermalWindFraction", 0.025, 0.4, True, 0.1),
+    ("VariableWindSpecMomentum", 0.0, 4000.0, False, 0.0),
+    ("WindFreeTravelDensFac", 0.005, 0.5, True, 0.05),
+    ("MinWindVel", 150.0, 550.0, False, 350.0),
+    ("WindEnergyReductionFactor", 0.0625, 1.0, True, 0.25),
+    ("WindEnergyReductionMetallicity", 0.0005, 0.008, True, 0.002),
+    ("WindEnergyReductionExponent", 1.0, 3.0, False, 2.0),
+    ("WindDumpFactor", 0.2, 1.0, False, 0.6),
+    ("SeedBlackHoleMass", 2.5316e-05, 0.0002528, True, 8e-05),
+    ("BlackHoleAccretionFactor", 0.25, 4.0, True, 1.0),
+    ("BlackHoleEddingtonFactor", 0.1, 10.0, True, 1.0),
+    ("BlackHoleFeedbackFactor", 0.025, 0.4, True, 0.1),
+    ("BlackHoleRadiativeEfficiency", 0.05, 0.8, True, 0.2),
+    ("QuasarThreshold", 6.33e-05, 0.0632, True, 0.002),
+    ("QuasarThresholdPower", 0.0, 4.0, False, 2.0),
+)
+MOCK_PRIOR = Prior(*zip(*_BOX, strict=True))
+_RADII = 10 ** (1.05 + 0.1 * np.arange(30))
+
+# How strongly each parameter drives a physical effect, from the bottom to the top of its range.
+_DRIVES = {
+    "agn": {3: 0.6, 5: 0.7, 21: 0.2, 22: 0.3, 23: 0.15, 24: 0.2, 25: 0.6, 26: 0.4, 27: 0.3, 2: -0.4},
+    "winds": {2: 0.9, 4: 0.8, 13: 0.15, 14: 0.2, 15: 0.4, 16: 0.15, 17: 0.35, 18: 0.15, 19: 0.1},
+    "yield": {11: 1.1, 12: -0.25, 9: -0.1, 10: -0.05, 20: -0.1, 6: 0.15},
+    "concentration": {1: 0.7, 8: 0.55, 0: 0.4},
+}
+_PAIR_CORRELATION, _SKEW = 0.95, 0.08
+_PARTICLES_AT_CRITICAL = 1.9e-5  # Per cm³, for h = 1.
+_COOLING = 1e-23  # erg cm³/s, in the soft band at 1 keV.
+
+
+def _typical(theta: np.ndarray, log_mass: np.ndarray) -> dict[str, np.ndarray]:
+    """Self-similar gas around the virial temperature, bent by feedback, on top of the cosmic mean."""
+    unit = to_unit(MOCK_PRIOR, theta) - 0.5
+    agn, winds, metals, concentration = (
+        sum(weight * unit[..., column, None] for column, weight in drive.items())
+        for drive in _DRIVES.values()
+    )
+    omega_m, omega_b, h = (theta[..., column, None] for column in (0, 6, 7))
+    mass = log_mass[..., None] - 14
+    x = _RADII / halo_radius(mass + 14, h)
+    ejection = 1 / (1 + np.exp(1.5 * mass - 1.5 * agn))
+    core = 0.08 * 10 ** (0.5 * ejection - 0.3 * concentration)
+    shape = 0.9 * (1 - 0.6 * ejection) * (x / core) ** -0.5 / (core**2 + x**2) ** 0.9 / core**0.5 * x**0.1
+    density = _PARTICLES_AT_CRITICAL * h**2 * omega_b * (45 * shape / omega_m / (1 + (x / 2) ** 2) + 3)
+    cool_core = 1 - 0.7 / (1 + (x / (0.04 * 10 ** (-0.4 * winds))) ** 2)
+    temperature = (
+        2.2 * (10**mass * h / 0.7) ** (2 / 3) * cool_core * 10 ** (0.15 * concentration / (1 + 5 * x))
+    )
+    temperature = temperature * (1 + 0.2 * ejection) / (1 + (x / 0.6) ** 2) ** 0.5 + 0.02 * 10 ** (
+        0.4 * winds
+    )
+    metallicity = 10 ** (metals - 0.1 * mass) * (0.06 + 0.8 * 10 ** (-0.5 * winds) / (1 + x / 0.04) ** 0.8)
+    cooling = _COOLING * (0.5 + metallicity) * np.exp(-0.15 / (temperature + 0.02))
+    return {
+        "gas_density": density,
+        "temperature": temperature,
+        "metallicity": metallicity,
+        "xray": project(_RADII, cooling * (ELECTRONS_PER_PARTICLE * density) ** 2 / (4 * np.pi)),
+        "compton_y": compton_y(_RADII, density, temperature),
+    }
+
+
+def mock_mean(theta: ArrayLike, log_mass: ArrayLike) -> dict[str, np.ndarray]:
+    """``{name: (..., bins)}``: 10 to the power of the mock's true mean log profile, its geometric mean."""
+    check_theta(MOCK_PRIOR, theta)
+    check_mass(log_mass)
+    return _typical(np.asarray(theta, float), np.asarray(log_mass, float))
+
+
+def _scatter(normals: np.ndarray, log_mass: np.ndarray) -> dict[str, np.ndarray]:
+    """Skewed offsets in dex, with a mean of exactly zero, from ``(..., 3, 30)`` unit normals."""
+    gaps = np.subtract.outer(np.arange(30), np.arange(30))
+    correlation = 0.7 * np.exp(-((gaps / 8) ** 2)) + 0.3 * np.exp(-np.abs(gaps) / 3)
+    fields = normals @ np.linalg.cholesky(correlation).T
+    fields = fields + _SKEW * (fields**2 - 1)
+    size = (0.12 + 0.25 * np.linspace(-1.1, 0.9, 30) ** 2) * (1 - 0.25 * np.tanh(log_mass[..., None] - 14))
+    density, heat, metals = (size * fields[..., i, :] for i in range(3))
+    temperature, metallicity = 0.6 * heat - 0.3 * density, 0.7 * metals + 0.3 * density
+    sight_lines = np.triu(np.exp(-np.abs(gaps) / 2))[:-1]
+    sight_lines = (sight_lines / sight_lines.sum(1, keepdims=True)).T
+    return {
+        "gas_density": density,
+        "temperature": temperature,
+        "metallicity": metallicity,
+        "xray": (2 * density + 0.4 * temperature + 0.3 * metallicity) @ sight_lines,
+        "compton_y": (density + temperature) @ sight_lines,
+    }
+
+
+def _haloes(normals: np.ndarray, theta: Any, log_mass: Any) -> dict[str, np.ndarray]:
+    offsets = _scatter(normals, np.asarray(log_mass, float))
+    return {name: typical * 10 ** offsets[name] for name, typical in mock_mean(theta, log_mass).items()}
+
+
+def mock_haloes(theta: ArrayLike, log_mass: ArrayLike, count: int, *, seed: int) -> dict[str, np.ndarray]:
+    """``{name: (count, ..., bins)}`` independent mock haloes at each point, to form true stacks from."""
+    rows = np.broadcast_shapes(np.shape(theta)[:-1], np.shape(log_mass))
+    return _haloes(np.random.default_rng(seed).standard_normal((count, *rows, 3, 30)), theta, log_mass)
+
+
+def mock_suite(pairs: int = 384, islands: int = 64, *, seed: int = 0) -> Suite:
+    """Bases that fill the box, each with a surrogate, the same halo, on the island nearest to it."""
+    if not 1 <= islands <= pairs:
+        raise ValueError(f"the mock needs 1 <= islands <= pairs, got {islands} islands and {pairs} pairs")
+    rng = np.random.default_rng(seed)
+    bases, points = (qmc.LatinHypercube(len(_BOX), seed=rng).random(count) for count in (pairs, islands))
+    squared = ((bases[:, None] - points[None]) ** 2).sum(-1)
+    # Less each island's mean distance, so that those near the centre of the box do not take every base.
+    nearest = np.argmin(squared - squared.mean(0), axis=1)
+    theta = from_unit(MOCK_PRIOR, np.concatenate([bases, points[nearest]]))
+    base_mass = rng.uniform(12.7, 15.0, pairs)
+    log_mass = np.concatenate([base_mass, base_mass + rng.uniform(-0.2, 0.2, pairs)])
+
+    correlation = (_PAIR_CORRELATION ** np.sqrt(squared[np.arange(pairs), nearest]))[:, None, None]
+    shared, own = rng.standard_normal((2, pairs, 3, 30))
+    normals = np.concatenate([shared, correlation * shared + np.sqrt(1 - correlation**2) * own])
+    profiles = _haloes(normals, theta, log_mass)
+    return make_suite(
+        MOCK_PRIOR,
+        theta,
+        log_mass,
+        profiles,
+        radii={name: _RADII[: table.shape[1]] for name, table in profiles.items()},
+        seeds=np.tile(np.arange(pairs), 2),
+        log_m500c=log_mass - 0.16,
+        source=f"mock suite (analytic, seed {seed})",
+        mock=True,
+    )

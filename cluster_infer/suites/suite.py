@@ -1,0 +1,277 @@
+"""A suite of simulations: parameters, halo masses and profiles, one row per halo."""
+
+import dataclasses
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy import sparse
+from scipy.sparse.csgraph import connected_components
+from scipy.spatial import KDTree
+
+from cluster_infer.parameters import Prior, check_theta, to_unit
+
+__all__ = [
+    "MASS_RANGE",
+    "Layout",
+    "Suite",
+    "check_mass",
+    "find_islands",
+    "island_folds",
+    "log_profiles",
+    "make_suite",
+    "parameter_points",
+    "select",
+]
+
+MASS_RANGE = (10.0, 16.0)
+# Unit-cube distance under which two rows are one point: published values differ by rounding.
+_SAME_POINT = 1e-3
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What the numbers of a suite mean and where they came from; all that is made from it inherits this.
+
+    Attributes:
+        prior: The parameter box.
+        names: The outputs, in the order in which their bins are concatenated.
+        radii: The bin centres of each output.
+        signed: Outputs that may be zero or negative, which are modelled as they are and not in log10.
+        radius_unit: ``"kpc"``, ``"r200c"`` or ``"r500c"``.
+        mass: The definition of ``log_mass``: ``"m200c"`` or ``"m500c"``.
+        source: Provenance, in words.
+        mock: Whether the data are the analytic mock.
+    """
+
+    prior: Prior
+    names: tuple[str, ...]
+    radii: tuple[tuple[float, ...], ...]
+    signed: tuple[str, ...]
+    radius_unit: str
+    mass: str
+    source: str
+    mock: bool
+
+    @property
+    def slices(self) -> dict[str, slice]:
+        """Where each output lies among the concatenated bins."""
+        edges = np.cumsum([0, *map(len, self.radii)]).tolist()
+        return {name: slice(*edges[i : i + 2]) for i, name in enumerate(self.names)}
+
+    @property
+    def bins(self) -> int:
+        """The number of bins of all outputs together."""
+        return sum(map(len, self.radii))
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False, repr=False)
+class Suite:
+    """Simulated haloes, as NumPy float64. Build one with ``load_suite`` or :func:`make_suite`.
+
+    Attributes:
+        ids: ``(n,)`` simulation numbers.
+        theta: ``(n, parameters)`` physical values.
+        masses: ``{definition: (n,)}`` log10 of the mass in Msun.
+        profiles: ``{name: (n, bins)}`` linear physical values, NaN where missing.
+        seeds: ``(n,)``; rows with one seed are the same halo at different parameters.
+        islands: ``(n,)``; rows linked by their seed or parameters share one, and are held out together.
+        layout: Names, radii, the prior and provenance.
+    """
+
+    ids: np.ndarray
+    theta: np.ndarray
+    masses: dict[str, np.ndarray]
+    profiles: dict[str, np.ndarray]
+    seeds: np.ndarray
+    islands: np.ndarray
+    layout: Layout = field(metadata={"static": True})
+
+    @property
+    def log_mass(self) -> np.ndarray:
+        """``(n,)`` log10 of the mass variable in Msun: M200c, unless ``with_mass`` chose another."""
+        return self.masses[self.layout.mass]
+
+    @property
+    def radii(self) -> dict[str, np.ndarray]:
+        """``{name: (bins,)}`` bin centres, in ``layout.radius_unit``."""
+        return dict(zip(self.layout.names, map(np.array, self.layout.radii), strict=True))
+
+    @property
+    def prior(self) -> Prior:
+        """The parameter box."""
+        return self.layout.prior
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def __repr__(self) -> str:
+        return f"Suite({len(self)} haloes, {self.layout.bins} bins; {self.layout.source})"
+
+
+def check_mass(log_mass: ArrayLike) -> None:
+    """Raise if any concrete ``log_mass`` is outside ``MASS_RANGE``."""
+    low, high = MASS_RANGE
+    values = np.ravel(np.asarray(log_mass, float))
+    if (outside := values[~((values >= low) & (values <= high))]).size:
+        raise ValueError(
+            f"log_mass = {outside[0]:g} is outside its range, {low:g} to {high:g}: "
+            "give log10 of the mass in Msun"
+        )
+
+
+def _components(links: np.ndarray, size: int) -> np.ndarray:
+    graph = sparse.coo_array((np.ones(len(links)), links.T), shape=(size, size))
+    return connected_components(graph, directed=False)[1]
+
+
+def parameter_points(prior: Prior, theta: np.ndarray) -> np.ndarray:
+    """Label the rows of ``theta`` so that those at the same parameters, up to rounding, share a label."""
+    distinct, rows = np.unique(to_unit(prior, theta), axis=0, return_inverse=True)
+    links = KDTree(distinct).query_pairs(_SAME_POINT, output_type="ndarray")
+    return _components(links, len(distinct))[rows]
+
+
+def find_islands(prior: Prior, theta: np.ndarray, seeds: np.ndarray) -> np.ndarray:
+    """Join rows by point and by seed; number the groups by the first parameter of their fullest point."""
+    points = parameter_points(prior, theta)
+    links = np.stack([points, len(theta) + np.unique(seeds, return_inverse=True)[1]], axis=1)
+    groups = np.unique(_components(links, 2 * len(theta))[points], return_inverse=True)[1]
+    fullest_first = np.argsort(-np.bincount(points)[points], kind="stable")
+    leaders = fullest_first[np.unique(groups[fullest_first], return_index=True)[1]]
+    return np.argsort(np.argsort(theta[leaders, 0], kind="stable"))[groups]
+
+
+def _floats(values: Any) -> np.ndarray:
+    """A float64 copy in which masked entries are NaN."""
+    return np.array(np.ma.filled(np.ma.asarray(values, float), np.nan))
+
+
+def _per_halo(name: str, values: np.ndarray, count: int) -> np.ndarray:
+    if values.shape != (count,):
+        raise ValueError(f"{name} must have shape ({count},), one for each row of theta, got {values.shape}")
+    return values
+
+
+def _table(name: str, values: ArrayLike, count: int, signed: bool) -> np.ndarray:
+    if not isinstance(name, str) or name in ("", ".") or "/" in name or "\0" in name:
+        raise ValueError(f"an output's name must be text without '/', got {name!r}")
+    table = _floats(values)
+    if table.ndim not in (1, 2) or len(table) != count or not table.size:
+        raise ValueError(f"{name} must have shape ({count},) or ({count}, bins), got {table.shape}")
+    table = table.reshape(count, -1)
+    if np.isinf(table).any():
+        row, column = np.argwhere(np.isinf(table))[0]
+        raise ValueError(f"{name} is infinite in row {row}, bin {column}; mark missing values with NaN")
+    if not signed and (table < 0).any():
+        raise ValueError(f"{name} has negative values: give linear values, or list it in signed=")
+    return table if signed else np.where(table == 0, np.nan, table)
+
+
+def _radii(name: str, values: ArrayLike | None, bins: int) -> tuple[float, ...]:
+    centres = np.arange(1.0, bins + 1) if values is None else np.atleast_1d(_floats(values))
+    if centres.shape != (bins,) or not (np.isfinite(centres).all() and (np.diff(centres) > 0).all()):
+        raise ValueError(f"the radii of {name} must be {bins} increasing numbers, got {centres}")
+    return tuple(centres.tolist())
+
+
+def make_suite(
+    prior: Prior,
+    theta: ArrayLike,
+    log_mass: ArrayLike,
+    profiles: Mapping[str, ArrayLike],
+    *,
+    radii: Mapping[str, ArrayLike] | None = None,
+    seeds: ArrayLike | None = None,
+    ids: ArrayLike | None = None,
+    log_m500c: ArrayLike | None = None,
+    signed: Collection[str] = (),
+    source: str = "user arrays",
+    mock: bool = False,
+) -> Suite:
+    """Build a suite from arrays, which are copied.
+
+    Args:
+        prior: The box that holds every row of ``theta``.
+        theta: ``(n, parameters)`` physical values.
+        log_mass: ``(n,)`` log10 of M200c / Msun.
+        profiles: ``{name: (n, bins) or (n,)}`` linear values. NaN, masked and zero mean missing.
+        radii: ``{name: (bins,)}`` in kpc. Outputs without radii get 1, 2, 3, ...
+        seeds: ``(n,)`` labels that a base and its surrogate share. Omit them if nothing is paired.
+        ids: ``(n,)`` distinct integers; the row numbers by default.
+        log_m500c: ``(n,)`` log10 of M500c / Msun, if known.
+        signed: Outputs for which zero and negative values are real, such as a velocity.
+        source: Provenance, stored with all that is made from the suite.
+        mock: Whether results must be labelled as mock.
+    """
+    theta, radii = _floats(theta), radii or {}
+    signed = {signed} if isinstance(signed, str) else set(signed)
+    if theta.ndim != 2 or not len(theta):
+        raise ValueError(f"theta must have shape (haloes, {len(prior.names)}), got {theta.shape}")
+    check_theta(prior, theta)
+    if not profiles:
+        raise ValueError("profiles must hold at least one output")
+    if unknown := (set(radii) | signed) - set(profiles):
+        raise ValueError(f"{sorted(unknown)} are not among the outputs {list(profiles)}")
+    count = len(theta)
+    masses = {"m200c": _per_halo("log_mass", _floats(log_mass), count)}
+    if log_m500c is not None:
+        masses["m500c"] = _per_halo("log_m500c", _floats(log_m500c), count)
+    check_mass(list(masses.values()))
+    ids, labels = (
+        _per_halo(name, np.arange(count) if values is None else np.array(values), count)
+        for name, values in (("ids", ids), ("seeds", seeds))
+    )
+    if ids.dtype.kind not in "iu" or len(np.unique(ids)) < count:
+        raise ValueError("ids must be distinct integers")
+    # A NaN label equals no other, so it marks a halo without a partner.
+    seeds = np.unique(labels, return_inverse=True, equal_nan=False)[1]
+    tables = {name: _table(name, values, count, name in signed) for name, values in profiles.items()}
+    centres = tuple(_radii(name, radii.get(name), table.shape[1]) for name, table in tables.items())
+    layout = Layout(prior, tuple(tables), centres, tuple(sorted(signed)), "kpc", "m200c", source, mock)
+    return Suite(ids, theta, masses, tables, seeds, find_islands(prior, theta, seeds), layout)
+
+
+def select(suite: Suite, mask: Any = slice(None), *, profiles: Collection[str] | None = None) -> Suite:
+    """Keep the rows that ``mask`` picks (booleans, indices or a slice), and optionally some outputs."""
+    if not isinstance(mask, slice):
+        mask = np.atleast_1d(mask)
+        if mask.dtype == bool:
+            _per_halo("the mask", mask, len(suite))
+        elif mask.ndim > 1 or mask.dtype.kind not in "iu" or len(np.unique(mask)) < len(mask):
+            raise ValueError("the mask must be booleans, or row numbers without repeats")
+    suite = jax.tree.map(lambda rows: rows[mask], suite)
+    layout = suite.layout
+    names = layout.names if profiles is None else (profiles,) if isinstance(profiles, str) else profiles
+    if not names or not set(names) <= set(layout.names):
+        raise ValueError(f"profiles must be among {layout.names}, got {profiles}")
+    radii = {name: centres for name, centres in zip(layout.names, layout.radii, strict=True) if name in names}
+    signed = tuple(name for name in layout.signed if name in names)
+    return dataclasses.replace(
+        suite,
+        profiles={name: suite.profiles[name] for name in radii},
+        layout=dataclasses.replace(layout, names=tuple(radii), radii=tuple(radii.values()), signed=signed),
+    )
+
+
+def island_folds(suite: Suite, count: int = 5, *, seed: int | None = None) -> np.ndarray:
+    """``(n,)`` fold numbers that keep each island whole.
+
+    Islands are dealt out in the order of their first parameter, or in random order given a ``seed``.
+    """
+    islands, rank = np.unique(suite.islands, return_inverse=True)
+    if not 2 <= count <= len(islands):
+        raise ValueError(f"{len(islands)} islands allow 2 to {len(islands)} folds, got {count}")
+    return (rank if seed is None else np.random.default_rng(seed).permutation(len(islands))[rank]) % count
+
+
+def log_profiles(suite: Suite) -> np.ndarray:
+    """``(n, bins)``: log10 of all outputs side by side; signed ones stay as they are."""
+    layout, profiles = suite.layout, suite.profiles
+    return np.hstack(
+        [profiles[name] if name in layout.signed else np.log10(profiles[name]) for name in layout.names]
+    )

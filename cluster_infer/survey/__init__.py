@@ -1,0 +1,1 @@
+"""What an observer measures: stacks of haloes, with their errors."""

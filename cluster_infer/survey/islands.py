@@ -1,0 +1,47 @@
+"""Stacks of a suite's own haloes: the surrogates on an island share all their parameters."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from cluster_infer.suites.suite import Suite, parameter_points
+from cluster_infer.survey.survey import Survey, observed_bins
+
+__all__ = ["IslandStacks", "stack_islands"]
+
+
+class IslandStacks(NamedTuple):
+    """One row for each stack: its true ``theta``, its island, and the arguments of ``infer``."""
+
+    theta: np.ndarray
+    islands: np.ndarray
+    profiles: dict[str, np.ndarray]
+    log_mass: np.ndarray
+    n_halos: np.ndarray
+
+
+def _combine(statistic: str, members: np.ndarray) -> np.ndarray:
+    known = np.ma.masked_invalid(members)
+    if statistic == "geometric":
+        return 10 ** np.ma.log10(known).mean(0).filled(np.nan)
+    return (known.mean(0) if statistic == "mean" else np.ma.median(known, axis=0)).filled(np.nan)
+
+
+def stack_islands(suite: Suite, survey: Survey, min_halos: int = 3) -> IslandStacks:
+    """Stack, by the survey's statistic, each set of ``min_halos`` or more at the same parameters."""
+    observed, layout = observed_bins(survey, suite.layout), suite.layout
+    points = parameter_points(suite.prior, suite.theta)
+    sets = [np.flatnonzero(points == point) for point in np.flatnonzero(np.bincount(points) >= min_halos)]
+    first = [rows[0] for rows in sets]
+    profiles = {
+        name: np.reshape(
+            [_combine(survey.statistic, suite.profiles[name][rows]) for rows in sets],
+            (len(sets), len(observed[bins])),
+        )
+        for name, bins in layout.slices.items()
+        if observed[bins].any()
+    }
+    log_mass = np.array([suite.log_mass[rows].mean() for rows in sets])
+    return IslandStacks(
+        suite.theta[first], suite.islands[first], profiles, log_mass, np.array(list(map(len, sets)))
+    )

@@ -1,0 +1,131 @@
+"""How a stack was formed and measured."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from cluster_infer.suites.suite import Layout
+
+__all__ = ["STATISTICS", "Survey", "observed_bins", "per_bin"]
+
+STATISTICS = ("geometric", "mean", "median")
+_MAX_MASS_WIDTH = 3.0
+
+
+def _frozen(setting: str, value: Any) -> float | tuple:
+    """A number, or ``{name: numbers}`` as sorted pairs, which can be hashed and stored."""
+    try:
+        if isinstance(value, Mapping | tuple):
+            pairs = sorted(
+                (str(name), tuple(np.ravel(x).astype(float).tolist())) for name, x in dict(value).items()
+            )
+            frozen, numbers = tuple(pairs), [number for _, x in pairs for number in x]
+        else:
+            return _number(setting, value)
+    except TypeError:
+        raise ValueError(f"{setting} must be a number or {{profile: values}}, got {value!r}") from None
+    if not all(number >= 0 for number in numbers):
+        raise ValueError(f"{setting} must not be negative or NaN, got {value!r}")
+    return frozen
+
+
+def _number(setting: str, value: Any) -> float:
+    if not 0 <= float(value) < math.inf:
+        raise ValueError(f"{setting} must be finite and not negative, got {value!r}")
+    return float(value)
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Survey:
+    """The settings of an observation. It is hashable, and passes through ``jit`` as a constant.
+
+    ``noise``, ``absolute_noise``, ``floor`` and ``calibration`` each take a number, or
+    ``{profile: number or one per bin}``, in which a profile left out keeps the default.
+
+    Attributes:
+        statistic: How the haloes are combined in each bin: ``"geometric"``, ``"mean"`` or ``"median"``.
+            They differ by factors, so there is no default.
+        mass_width: Full width in dex of the mass bin, over which the members' log masses are uniform.
+        profiles: The observed profile types; all by default.
+        radial_range: ``{profile: (inner, outer)}`` in the suite's radius unit; all bins by default.
+        noise: Gaussian error of each bin of the stack, as a fraction of its value.
+        absolute_noise: Gaussian error in the profile's own unit, added to ``noise`` in quadrature.
+        floor: Independent systematic error of each bin, in dex.
+        calibration: Fractional error shared by all bins of a profile type.
+    """
+
+    statistic: str
+    _: KW_ONLY
+    mass_width: float = 0.0
+    profiles: Any = None
+    radial_range: Any = ()
+    noise: Any = 0.0
+    absolute_noise: Any = 0.0
+    floor: Any = 0.02
+    calibration: Any = 0.05
+
+    def __post_init__(self) -> None:
+        if self.statistic not in STATISTICS:
+            raise ValueError(f"statistic must be one of {STATISTICS}, got {self.statistic!r}")
+        settings = ("radial_range", "noise", "absolute_noise", "floor", "calibration")
+        frozen: dict[str, Any] = {name: _frozen(name, getattr(self, name)) for name in settings}
+        frozen["mass_width"] = _number("mass_width", self.mass_width)
+        if frozen["mass_width"] > _MAX_MASS_WIDTH:
+            raise ValueError(f"mass_width is in dex, and at most {_MAX_MASS_WIDTH:g}; got {self.mass_width}")
+        ranges = frozen["radial_range"]
+        if isinstance(ranges, float) or not all(len(x) == 2 and x[0] < x[1] for _, x in ranges):
+            raise ValueError(f"radial_range must be {{profile: (inner, outer)}}, got {self.radial_range!r}")
+        if self.profiles is not None:
+            frozen["profiles"] = (self.profiles,) if isinstance(self.profiles, str) else tuple(self.profiles)
+        for name, value in frozen.items():
+            object.__setattr__(self, name, value)
+
+
+def _check_names(setting: str, names: Any, layout: Layout) -> None:
+    if unknown := set(names) - set(layout.names):
+        raise ValueError(f"the survey's {setting} names {sorted(unknown)}, but the suite has {layout.names}")
+
+
+def per_bin(survey: Survey, setting: str, layout: Layout) -> np.ndarray:
+    """One of the survey's error settings, as a ``(bins,)`` array."""
+    value = getattr(survey, setting)
+    if isinstance(value, float):
+        return np.full(layout.bins, value)
+    _check_names(setting, dict(value), layout)
+    table = np.full(layout.bins, getattr(Survey, setting))
+    for name, numbers in value:
+        bins = table[layout.slices[name]]
+        if len(numbers) not in (1, len(bins)) or not np.isfinite(numbers).all():
+            raise ValueError(f"the {setting} of {name} needs 1 or {len(bins)} finite values, got {numbers}")
+        bins[:] = numbers
+    return table
+
+
+def observed_bins(survey: Survey, layout: Layout) -> np.ndarray:
+    """``(bins,)`` whether the survey measures each of the suite's bins."""
+    if not isinstance(survey, Survey):
+        raise TypeError(f"expected a Survey, such as Survey('geometric'), got {survey!r}")
+    names, ranges = layout.names if survey.profiles is None else survey.profiles, dict(survey.radial_range)
+    _check_names("profiles", names, layout)
+    _check_names("radial_range", ranges, layout)
+    if not names:
+        raise ValueError("the survey observes no profiles")
+    if signed := set(names) & set(layout.signed):
+        raise ValueError(
+            f"stacks need positive profiles; leave {sorted(signed)} out with Survey(profiles=...)"
+        )
+    observed = []
+    for name, radii in zip(layout.names, map(np.array, layout.radii), strict=True):
+        inner, outer = ranges.get(name, (-math.inf, math.inf))
+        observed.append((radii >= inner) & (radii <= outer) & (name in names))
+        if name in names and not observed[-1].any():
+            raise ValueError(
+                f"no bin of {name} lies in {inner:g} to {outer:g}: "
+                f"its radii are {radii[0]:g} to {radii[-1]:g} {layout.radius_unit}"
+            )
+    return np.concatenate(observed)
