@@ -1,13 +1,20 @@
 """Where computations run, and how large batches fit in memory."""
 
-from collections.abc import Callable, Iterator
+import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from threadpoolctl import threadpool_limits
 
-__all__ = ["float64_on_cpu", "is_traced", "map_chunks"]
+from cluster_infer.common.progress import track
+
+__all__ = ["float64_on_cpu", "is_traced", "map_chunks", "map_threads", "share_cores"]
+
+_MAX_THREADS = 8
 
 
 @contextmanager
@@ -15,6 +22,26 @@ def float64_on_cpu() -> Iterator[None]:
     """Compute in float64 on the CPU, which every host has, for this thread and block only."""
     with jax.enable_x64(True), jax.default_device(jax.local_devices(backend="cpu")[0]):
         yield
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def share_cores(tasks: int) -> Any:
+    """A block in which BLAS leaves cores for parallel ``tasks``; its idle threads would spin on them."""
+    return threadpool_limits(max(_cores() // max(min(tasks, _MAX_THREADS), 2), 1), user_api="blas")
+
+
+def map_threads(
+    function: Callable[[Any], Any], items: Sequence[Any], description: str, *, progress: bool
+) -> list[Any]:
+    """Apply a function that spends its time outside Python to ``items``, several at a time."""
+    pool = ThreadPoolExecutor(min(_cores(), _MAX_THREADS))
+    try:
+        return list(track(pool.map(function, items), description, show=progress, total=len(items)))
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def is_traced(tree: Any) -> bool:

@@ -3,24 +3,27 @@
 import jax
 import numpy as np
 
-from cluster_infer.common.devices import float64_on_cpu
-from cluster_infer.common.progress import track
-from cluster_infer.emulator.components import Components, solve_components
-from cluster_infer.emulator.kernel import ProfileKernel, emulator_inputs, find_pairs
-from cluster_infer.emulator.model import Emulator, Errors, Groups
-from cluster_infer.emulator.robust import Standardised, standardise
-from cluster_infer.emulator.scales import Design, Scales, build_covariance, initial_scales, search_scales
+from cluster_infer.common.devices import map_threads, share_cores
+from cluster_infer.emulator.kernel import emulator_inputs, find_pairs
+from cluster_infer.emulator.model import Emulator
+from cluster_infer.emulator.per_bin import fit_bin
+from cluster_infer.emulator.scales import Design
 from cluster_infer.emulator.scatter import collect_scatter
+from cluster_infer.emulator.shared import fit_outputs
 from cluster_infer.suites.suite import Suite, log_profiles
 
-__all__ = ["MAX_BINS", "MAX_HALOES", "fit_emulator"]
+__all__ = ["check_recipe", "fit_emulator"]
 
 # An exact process costs n³ in time, and n² in memory for each output.
 MAX_HALOES, MAX_BINS, MAX_ENTRIES = 5000, 2000, 500_000_000
 _MIN_VALUES, _MIN_ISLANDS = 10, 4
-# Prior widths of the log length scales: those common to all outputs, and each output's around those.
-_COMMON_WIDTH, _OWN_WIDTH = 1.0, 0.5
 _FLOAT32_DEX = 30
+
+
+def check_recipe(recipe: str) -> None:
+    """Raise unless ``recipe`` names one of the two."""
+    if recipe not in ("default", "paper"):
+        raise ValueError(f"recipe must be 'default' or 'paper', got {recipe!r}")
 
 
 def _check(suite: Suite) -> None:
@@ -43,76 +46,46 @@ def _check(suite: Suite) -> None:
         )
 
 
-@jax.jit
-def _matrices(scales: Scales, design: Design, std: jax.Array) -> tuple[ProfileKernel, jax.Array, jax.Array]:
-    kernel, noise = build_covariance(scales, design, std)
-    matrix = kernel.matrix(design.inputs, design.inputs)
-    return kernel, matrix, noise.value
-
-
-def _pack(
-    kernel: ProfileKernel, part: Components, line: np.ndarray, mass: np.ndarray, width: int
-) -> tuple[Groups, Errors]:
-    """One group's arrays for prediction, padded to ``width`` bins."""
-    spare = width - len(part.ratio)
-    weights, signal = part.weights @ part.mixing, part.ratio * part.variance
-    line = line + kernel.trend * np.stack([weights.sum(0), mass @ weights])
-    gain = signal * part.ratio / (1 + np.outer(part.eigenvalues, part.ratio))
-    weights, line, gain = (np.pad(x, ((0, 0), (0, spare))) for x in (weights, line, gain))
-    return (
-        Groups(kernel.amplitude, kernel.rate, kernel.bend, kernel.trend, weights, line),
-        Errors(part.eigenvectors, gain, *(np.pad(x, (0, spare)) for x in (signal, part.excess, part.mixing))),
-    )
-
-
-def _solve(
-    scales: Scales, design: Design, data: Standardised, islands: np.ndarray
-) -> tuple[ProfileKernel, Components]:
-    with float64_on_cpu():
-        kernel, matrix, noise = jax.device_get(_matrices(scales, design, data.std))
-    part = solve_components(matrix, noise, data, islands, design.inputs.shape[1])
-    return kernel, part._replace(mixing=part.mixing * data.scale)
-
-
-def fit_emulator(suite: Suite, *, paired: bool = True, progress: bool = False) -> Emulator:
+def fit_emulator(
+    suite: Suite, *, recipe: str = "default", paired: bool = True, progress: bool = False
+) -> Emulator:
     """Fit Gaussian processes over the parameters and mass to every bin of a suite.
 
-    The bins of an output share their length scales. The result is deterministic. ``docs/methods.md`` has
-    the method.
+    The result is deterministic. ``docs/methods.md`` has the method.
 
     Args:
         suite: At most 5,000 haloes and 2,000 bins. Missing values are allowed.
+        recipe: ``"default"``: the bins of an output share their length scales. ``"paper"``: CARPoolGP's
+            process for each bin, to reproduce the paper; it is far slower, and gives a mean without errors.
         paired: Whether haloes with one seed share their noise. Turn it off to see what pairing gains.
         progress: Whether to show a bar.
     """
+    check_recipe(recipe)
     _check(suite)
-    layout, tables = suite.layout, log_profiles(suite)
+    layout, logs = suite.layout, log_profiles(suite)
     inputs = emulator_inputs(suite.prior, suite.theta, suite.log_mass)
     design = Design(inputs, find_pairs(suite.seeds if paired else np.arange(len(suite))))
-    outputs = [standardise(inputs, tables[:, bins]) for bins in layout.slices.values()]
+    sizes = [1] * layout.bins if recipe == "paper" else list(map(len, layout.radii))
+    with share_cores(len(sizes)):
+        if recipe == "paper":
+            groups = map_threads(
+                lambda x: fit_bin(design, x), list(logs.T), "Fitting each bin", progress=progress
+            )
+            fitted, scatter = [(group, None) for group in groups], None
+        else:
+            outputs = fit_outputs(
+                design, [logs[:, bins] for bins in layout.slices.values()], suite.islands, progress
+            )
+            fitted = [output[:2] for output in outputs]  # type: ignore[misc]
+            scatter = collect_scatter(suite.log_mass, [output[2] for output in outputs])
 
-    common, parts, packed = None, [], []
-    width = max(map(len, layout.radii))
-    for data in track(outputs, "Fitting the emulator", show=progress):
-        common = common or search_scales(
-            design,
-            np.sqrt(np.mean([other.std**2 for other in outputs], axis=0)),
-            np.concatenate([other.clipped for other in outputs], axis=1),
-            initial_scales(inputs.shape[1]),
-            width=_COMMON_WIDTH,
-            outputs=len(outputs),
-        )
-        scales = search_scales(design, data.std, data.clipped, common, width=_OWN_WIDTH)
-        kernel, part = _solve(scales, design, data, suite.islands)
-        parts.append(part)
-        packed.append(_pack(kernel, part, data.line, inputs[:, -1], width))
-
-    groups, errors = jax.tree.map(lambda *leaves: np.stack(leaves), *packed)
     dtype = jax.dtypes.canonicalize_dtype(float)
-    inputs, groups, errors, scatter = jax.tree.map(
-        lambda x: x.astype(dtype), (inputs, groups, errors, collect_scatter(suite.log_mass, parts))
+    stacked = jax.tree.map(lambda *leaves: np.stack(leaves, dtype=dtype), *fitted)
+    inputs, scatter = jax.tree.map(lambda x: x.astype(dtype), (inputs, scatter))
+    slots = np.concatenate([i * max(sizes) + np.arange(size) for i, size in enumerate(sizes)], dtype=np.int32)
+    extreme = any(
+        (np.abs(np.nanmedian(logs[:, bins], axis=0)) > _FLOAT32_DEX).any()
+        for name, bins in layout.slices.items()
+        if name not in layout.signed
     )
-    slots = np.concatenate([i * width + np.arange(len(radii)) for i, radii in enumerate(layout.radii)])
-    logged = np.repeat([name not in layout.signed for name in layout.names], list(map(len, layout.radii)))
-    extreme = bool((np.abs(np.nanmedian(tables, axis=0))[logged] > _FLOAT32_DEX).any())
-    return Emulator(inputs, slots.astype(np.int32), groups, errors, scatter, layout, extreme)
+    return Emulator(inputs, slots, stacked[0], stacked[1], scatter, layout, extreme)

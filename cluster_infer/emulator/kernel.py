@@ -52,16 +52,16 @@ class ProfileKernel(tinygp.kernels.Kernel):
         return self.amplitude * jnp.exp(-0.5 * jnp.sum(offset**2)) + self.trend * (1 + X1[-1] * X2[-1])
 
     def smooth(self, X1: jax.Array, X2: jax.Array) -> jax.Array:
-        """The squared exponential ``(n1, n2)``, whose whole exponent is one matrix product."""
+        """The ``(n1, n2)`` squared exponential of unit amplitude; its exponent is one matrix product."""
         a, b = jax.vmap(self.features)(X1), jax.vmap(self.features)(X2)
         half_a, half_b = (-0.5 * jnp.sum(x**2, axis=1, keepdims=True) for x in (a, b))
         left = jnp.concatenate([a, half_a, jnp.ones_like(half_a)], axis=1)
-        right = jnp.concatenate([b, jnp.ones_like(half_b), half_b + jnp.log(self.amplitude)], axis=1)
+        right = jnp.concatenate([b, jnp.ones_like(half_b), half_b], axis=1)
         return jnp.exp(jnp.matmul(left, right.T, precision="highest"))
 
     def matrix(self, X1: jax.Array, X2: jax.Array) -> jax.Array:
         """``self(X1, X2)``, fast."""
-        return self.smooth(X1, X2) + self.trend * (1 + X1[:, -1:] * X2[None, :, -1])
+        return self.amplitude * self.smooth(X1, X2) + self.trend * (1 + X1[:, -1:] * X2[None, :, -1])
 
 
 def find_pairs(seeds: np.ndarray) -> np.ndarray:

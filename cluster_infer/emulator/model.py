@@ -19,7 +19,7 @@ class Groups:
     Attributes:
         amplitude: ``(groups,)``, as is ``trend``; with ``rate`` and ``bend``, see ``ProfileKernel``.
         rate: ``(groups, inputs)``, as is ``bend``.
-        weights: ``(groups, n, width)`` coefficients of the kernel's squared exponential.
+        weights: ``(groups, n, width)`` coefficients of the unit squared exponential.
         line: ``(groups, 2, width)`` offset and slope in mass.
     """
 
@@ -79,8 +79,8 @@ class Emulator:
         inputs: ``(n, parameters + 1)`` scaled training inputs.
         slots: ``(bins,)`` position of each bin among the flattened, padded groups.
         groups: The mean.
-        errors: Its uncertainty.
-        scatter: The haloes around it.
+        errors: Its uncertainty (``Errors``); ``None`` under the paper recipe.
+        scatter: The haloes around it (``Scatter``); likewise.
         layout: That of the training suite.
         extreme: Whether typical values lie beyond the range of float32.
     """
@@ -88,8 +88,8 @@ class Emulator:
     inputs: Any
     slots: Any
     groups: Groups
-    errors: Errors
-    scatter: Scatter
+    errors: Any
+    scatter: Any
     layout: Layout = field(metadata={"static": True})
     extreme: bool = field(metadata={"static": True})
 
@@ -98,5 +98,11 @@ class Emulator:
         """The parameter box."""
         return self.layout.prior
 
+    @property
+    def recipe(self) -> str:
+        """``"default"`` or ``"paper"``."""
+        return "paper" if self.errors is None else "default"
+
     def __repr__(self) -> str:
-        return f"Emulator({len(self.inputs)} haloes, {self.layout.bins} bins; {self.layout.source})"
+        size = f"{len(self.inputs)} haloes, {self.layout.bins} bins"
+        return f"Emulator({self.recipe} recipe, {size}; {self.layout.source})"

@@ -32,11 +32,13 @@ __all__ = [
 
 Profiles = dict[str, Any]
 # Entries of one kernel block: a few MB, so that it stays in the processor's cache.
-_BLOCK = 800_000
+_BLOCK = 2_000_000
 
 
 class Prediction(NamedTuple):
     """Three ``{name: (..., bins)}``, in dex (or in the output's own unit, if it is signed).
+
+    The paper recipe has only a mean; the other two are then NaN.
 
     Attributes:
         mean: log10 of the typical halo's profile.
@@ -183,6 +185,8 @@ def _emulate(emulator: Emulator, theta: jax.Array, log_mass: jax.Array, linear: 
 def _predict(emulator: Emulator, theta: jax.Array, log_mass: jax.Array) -> Prediction:
     def rows(theta: jax.Array, log_mass: jax.Array) -> Prediction:
         mean = central_logs(emulator, theta, log_mass)
+        if emulator.recipe == "paper":
+            return Prediction(*(name_profiles(emulator, x) for x in (mean, jnp.nan * mean, jnp.nan * mean)))
         variance = _mix(emulator, component_errors(emulator, theta, log_mass) ** 2, emulator.errors.mixing**2)
         error = jnp.sqrt(variance + jnp.finfo(variance.dtype).tiny)
         scatter = emulator.scatter.std[mass_rank(emulator.scatter, log_mass)] + 0 * mean

@@ -15,7 +15,7 @@ from cluster_infer.suites.suite import MASS_RANGE, Layout
 from cluster_infer.survey.simulate import measure, normals_needed, simulate_logs
 from cluster_infer.survey.survey import Survey
 
-__all__ = ["BANK", "Banks", "Stacks", "draw_banks", "observe", "simulate_stacks"]
+__all__ = ["BANK", "Banks", "Stacks", "draw_banks", "observe", "simulate_stacks", "usual_masses"]
 
 BANK = 4096
 _ANY_MASS = 0.05  # Share of stacks drawn from the whole range of masses, and not the suite's.
@@ -42,6 +42,11 @@ class Banks(NamedTuple):
     observed: Any
 
 
+def usual_masses(emulator: Emulator) -> np.ndarray:
+    """The range of log masses that holds all but the stray haloes of the suite."""
+    return np.quantile(emulator.scatter.log_mass, [0.02, 0.98])
+
+
 def simulate_stacks(
     key: jax.Array, rng: np.random.Generator, emulator: Emulator, survey: Survey, count: int, progress: bool
 ) -> Stacks:
@@ -49,7 +54,7 @@ def simulate_stacks(
     blocks = -(-count // BANK)
     shape = (blocks, BANK)
     unit = rng.random((*shape, len(emulator.prior.names)))
-    lightest, heaviest = np.quantile(emulator.scatter.log_mass, [0.02, 0.98])
+    lightest, heaviest = usual_masses(emulator)
     usual = rng.uniform(lightest, heaviest, shape)
     log_mass = np.where(rng.random(shape) < _ANY_MASS, rng.uniform(*MASS_RANGE, shape), usual)
     n_halos = np.round(np.clip(rng.uniform(-0.1, 1.15, shape), 0.003, 1) ** -2)

@@ -11,11 +11,20 @@ import numpy as np
 from cluster_infer.common.moments import moment_loss
 from cluster_infer.common.training import EpochInfo, TrainState, build_epoch, init_training, run_epochs
 from cluster_infer.emulator.model import Emulator
-from cluster_infer.inference.examples import BANK, Banks, Stacks, draw_banks, observe, simulate_stacks
+from cluster_infer.inference.examples import (
+    BANK,
+    Banks,
+    Stacks,
+    draw_banks,
+    observe,
+    simulate_stacks,
+    usual_masses,
+)
 from cluster_infer.inference.features import Scaling, context, fit_scaling, network_input
 from cluster_infer.inference.mlp import MomentMLP, Training, balanced_loss, build_optimizer, init_params
 from cluster_infer.inference.novelty import Novelty, fit_novelty
 from cluster_infer.suites.suite import Layout
+from cluster_infer.survey.simulate import check_errors
 from cluster_infer.survey.survey import Survey, observed_bins
 
 __all__ = ["Network", "apply_network", "train_network"]
@@ -113,8 +122,7 @@ def _picks(rng: np.random.Generator, training: Training) -> Iterator[np.ndarray]
 
 
 def _check(emulator: Emulator, survey: Survey, training: Training) -> None:
-    if not isinstance(emulator, Emulator):
-        raise TypeError(f"expected an emulator from fit_emulator, got {type(emulator).__name__}")
+    check_errors(emulator)
     layout = emulator.layout
     observed_bins(survey, layout)
     if layout.radius_unit in ("r200c", "r500c"):
@@ -160,7 +168,9 @@ def train_network(
     draws, view = draw_banks(rng, layout), partial(_observe, layout, survey, scaling, held)
     plain = draws._replace(jitter=0 * draws.jitter)
     complete = view(plain._replace(observed=np.ones_like(draws.observed)))
-    novelty = fit_novelty(np.asarray(complete), np.asarray(view(plain)), held.n_halos)
+    lightest, heaviest = usual_masses(emulator).astype("f4")
+    usual = (held.log_mass >= lightest) & (held.log_mass <= heaviest)
+    novelty = fit_novelty(*(np.asarray(x)[usual] for x in (complete, view(plain), held.n_halos)))
 
     params = init_params(rng, _module(layout, training), 2 * layout.bins, 4)
     epoch = partial(

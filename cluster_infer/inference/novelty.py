@@ -10,7 +10,7 @@ import numpy as np
 __all__ = ["Novelty", "fit_novelty", "is_novel"]
 
 _FACTORS = 12
-_FALSE_ALARMS = 0.005
+_FALSE_ALARMS = 0.01
 # Single haloes, small stacks and large stacks each have their own threshold.
 _COUNT_EDGES = np.array([1.5, 9.5])
 
@@ -59,7 +59,7 @@ def fit_novelty(complete: np.ndarray, gappy: np.ndarray, n_halos: np.ndarray) ->
 
 
 def is_novel(novelty: Novelty, compressed: jax.Array, n_halos: jax.Array) -> jax.Array:
-    """``(rows,)`` whether a stack lies farther out than all but 0.5% of the simulated ones."""
+    """``(rows,)`` whether a stack lies farther out than all but 1% of the simulated ones."""
     with jax.default_matmul_precision("highest"):
         distance = _distance(jnp, novelty.loadings, novelty.variance, compressed)
     return distance > novelty.thresholds[(n_halos[:, None] > _COUNT_EDGES[None, :]).sum(1)]

@@ -25,7 +25,7 @@ from cluster_infer.suites.suite import Layout
 from cluster_infer.survey.stacking import draw_stack, uniforms_needed
 from cluster_infer.survey.survey import Survey, observed_bins, per_bin
 
-__all__ = ["check_count", "measure", "normals_needed", "simulate", "simulate_logs"]
+__all__ = ["check_count", "check_errors", "measure", "normals_needed", "simulate", "simulate_logs"]
 
 _CHUNK = 256
 
@@ -36,6 +36,17 @@ def check_count(n_halos: Any) -> None:
         counts = np.ravel(np.asarray(n_halos, float))
         if (bad := counts[~(np.isfinite(counts) & (counts >= 1) & (counts == np.round(counts)))]).size:
             raise ValueError(f"n_halos must be a whole number of at least 1, got {bad[0]:g}")
+
+
+def check_errors(emulator: Emulator) -> None:
+    """Raise unless ``emulator`` knows its errors, as anything that answers for an observation must."""
+    if not isinstance(emulator, Emulator):
+        raise TypeError(f"expected an emulator from fit_emulator, got {type(emulator).__name__}")
+    if emulator.recipe == "paper":
+        raise ValueError(
+            "the paper recipe has no halo scatter or emulator error, so it cannot stand for an observation: "
+            "fit the emulator with the default recipe, or use emulate or run_study"
+        )
 
 
 def normals_needed(layout: Layout) -> int:
@@ -133,6 +144,7 @@ def simulate(
     Returns:
         ``{name: (..., bins)}`` linear values of the observed profile types, NaN outside the radial range.
     """
+    check_errors(emulator)
     theta, log_mass = as_points(emulator, theta, log_mass)
     observed_bins(survey, emulator.layout)
     check_count(n_halos)

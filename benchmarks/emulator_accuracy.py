@@ -1,0 +1,61 @@
+"""Held-out error of the emulator, and coverage of `simulate`, on the real suite."""
+
+import argparse
+
+import jax
+import numpy as np
+from harness import header, listed, verdict
+
+import cluster_infer as ci
+
+# CARPoolGP's mean absolute error in dex on the default folds, in the suite's order of types.
+CARPOOLGP = np.array([0.2963, 0.2491, 0.2238, 0.9205, 0.3040])
+DRAWS = 1000
+
+
+def errors(suite, folds):
+    paired, unpaired = (
+        np.array(list(ci.cross_validate(suite, folds, paired=paired).mean_absolute_error.values()))
+        for paired in (True, False)
+    )
+    print(f"Mean absolute error in dex: {listed(paired, 4)}; without pairing: {listed(unpaired, 4)}")
+    gain = 100 * (1 - paired / CARPOOLGP)
+    verdict("per cent below CARPoolGP, each type", listed(gain, 1), gain.min() >= 0)
+    verdict("on average (4)", f"{gain.mean():.1f}", gain.mean() >= 4)
+
+
+def coverage(suite, folds):
+    ranks = {name: np.full(table.shape, np.nan) for name, table in suite.profiles.items()}
+    for fold in np.unique(folds):
+        held = ci.select(suite, folds == fold)
+        emulator = ci.fit_emulator(ci.select(suite, folds != fold))
+        key, single = jax.random.key(fold), np.ones((DRAWS, 1))
+        draws = ci.simulate(key, emulator, ci.Survey("geometric"), held.theta, held.log_mass, single)
+        for name, truth in held.profiles.items():
+            ranks[name][folds == fold] = np.where(
+                np.isnan(truth), np.nan, (np.asarray(draws[name]) < truth).mean(0)
+            )
+    terciles = np.digitize(suite.log_mass, np.quantile(suite.log_mass, [1 / 3, 2 / 3]))
+    subsets = {"all": terciles >= 0} | {f"mass tercile {i + 1}": terciles == i for i in range(3)}
+    for level, tolerance in ((68, 3), (95, 2)):
+        for label, rows in subsets.items():
+            known = [rank[rows][np.isfinite(rank[rows])] for rank in ranks.values()]
+            inside = np.array([100 * np.mean(np.abs(200 * rank - 100) < level) for rank in known])
+            verdict(
+                f"inside the {level}% range, {label}",
+                listed(inside, 1),
+                np.abs(inside - level).max() <= tolerance,
+            )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--split", type=int, help="seed of other folds; CARPoolGP's figures stay those of the default"
+    )
+    header(__doc__)
+    suite = ci.load_suite("zoomgz")
+    folds = ci.island_folds(suite, seed=parser.parse_args().split)
+    print("Types:", *suite.layout.names)
+    errors(suite, folds)
+    coverage(suite, folds)

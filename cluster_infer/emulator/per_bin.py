@@ -1,0 +1,90 @@
+"""The paper's emulator: CARPoolGP's independent process for each bin (Lee et al. 2024, arXiv:2403.10609).
+
+The values of a bin are standardised, and the inputs have unit range. 100 AMSGrad steps at a rate of 0.1
+move the length scales themselves, not their logarithms, from scales, amplitude and noise of 1.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import scipy.linalg
+
+from cluster_infer.common.devices import float64_on_cpu
+from cluster_infer.emulator.kernel import ProfileKernel, paired_noise
+from cluster_infer.emulator.likelihood import gaussian_terms
+from cluster_infer.emulator.model import Groups
+from cluster_infer.emulator.scales import Design
+
+__all__ = ["fit_bin"]
+
+_STEPS, _RATE = 100, 0.1
+_IGNORED = 1e4  # The noise of a missing value.
+_JITTER = 1e-4  # Of the amplitude; keeps the float32 Cholesky factor of a noiseless bin finite.
+
+
+class _Settings(NamedTuple):
+    scales: Any
+    pair_scales: Any
+    log_amplitude: Any
+    log_noise: Any
+    mean: Any
+
+
+@jax.jit
+def _covariance(settings: _Settings, design: Design, known: jax.Array) -> tuple[ProfileKernel, jax.Array]:
+    inputs, amplitude = design.inputs, jnp.exp(settings.log_amplitude)
+    span = jnp.ones_like(settings.scales).at[-1].set(jnp.maximum(jnp.ptp(inputs[:, -1]), 1e-3))
+    rate = jax.lax.rsqrt(settings.scales**2 + 1e-6) / span
+    kernel = ProfileKernel(amplitude, rate, jnp.zeros_like(rate), jnp.zeros_like(amplitude))
+    std = jnp.where(known, jnp.sqrt(jnp.exp(2 * settings.log_noise) + _JITTER * amplitude), _IGNORED)
+    decay = 0.5 / (settings.pair_scales**2 + 1e-6) / span
+    noise = paired_noise(inputs, design.pairs, std, decay)
+    return kernel, noise + amplitude * kernel.smooth(inputs, inputs)
+
+
+@jax.jit
+def _optimise(design: Design, values: jax.Array, known: jax.Array) -> _Settings:
+    def misfit(settings: _Settings) -> jax.Array:
+        quadratic, log_determinant = gaussian_terms(
+            _covariance(settings, design, known)[1], (values - settings.mean)[:, None]
+        )
+        return 0.5 * (quadratic[0] + log_determinant)
+
+    def step(_: Any, carry: Any) -> Any:
+        updates, state = optimizer.update(jax.grad(misfit)(carry[0]), carry[1])
+        return optax.apply_updates(carry[0], updates), state
+
+    optimizer = optax.amsgrad(_RATE)
+    ones, zero = jnp.ones_like(design.inputs[0]), jnp.zeros_like(values[0])
+    start = _Settings(ones, ones, zero, zero, zero)
+    return jax.lax.fori_loop(0, _STEPS, step, (start, optimizer.init(start)))[0]
+
+
+def fit_bin(design: Design, logs: np.ndarray) -> Groups:
+    """The posterior mean of one bin's ``(n,)`` values, as a group of width 1. NaN is left out."""
+    known, centre, scale = np.isfinite(logs), np.nanmean(logs), np.nanstd(logs)
+    values = np.nan_to_num(logs - centre) / (scale or 1)
+    # A missing value must not pass its huge noise on to its partner, so such a pair is pointed at that
+    # value's own diagonal entry. Dropping the pair would change the shapes, and compile again.
+    pairs = np.where(known[design.pairs].all(1, keepdims=True), design.pairs, np.argmin(known))
+    settings = jax.device_get(
+        _optimise(Design(design.inputs.astype("f4"), pairs), values.astype("f4"), known)
+    )
+    if not np.isfinite(np.hstack(settings)).all():
+        raise FloatingPointError("a bin's likelihood became singular; the default recipe is more robust")
+    with float64_on_cpu():
+        settings = _Settings(*(np.asarray(x, float) for x in settings))
+        kernel, covariance = jax.device_get(_covariance(settings, Design(design.inputs, pairs), known))
+    weights = scipy.linalg.cho_solve(scipy.linalg.cho_factor(covariance), values - settings.mean)
+    line = np.array([[centre + scale * settings.mean], [0]])
+    return Groups(
+        kernel.amplitude,
+        kernel.rate,
+        kernel.bend,
+        kernel.trend,
+        scale * kernel.amplitude * weights[:, None],
+        line,
+    )

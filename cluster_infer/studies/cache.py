@@ -1,0 +1,54 @@
+"""Fitted emulators, kept on disk by their data and settings."""
+
+import hashlib
+import os
+import warnings
+from contextlib import suppress
+from pathlib import Path
+
+import jax
+import numpy as np
+import pooch
+
+import cluster_infer.emulator
+from cluster_infer.common.storage import read_object, write_object
+from cluster_infer.emulator.fit import check_recipe, fit_emulator
+from cluster_infer.emulator.model import Emulator, Errors, Groups, Scatter
+from cluster_infer.parameters import Prior
+from cluster_infer.suites.suite import Layout, Suite, log_profiles
+
+__all__ = ["cached_emulator", "fingerprint"]
+
+
+def fingerprint(*parts: object) -> str:
+    """A hash of arrays, by their shapes and values, and of anything else by its ``repr``."""
+    digest = hashlib.sha256()
+    for part in parts:
+        if isinstance(part, np.ndarray):
+            digest.update(f"{part.shape} {part.dtype}".encode() + part.tobytes())
+        else:
+            digest.update(repr(part).encode())
+    return digest.hexdigest()[:32]
+
+
+def cached_emulator(suite: Suite, recipe: str = "default", *, progress: bool = False) -> Emulator:
+    """``fit_emulator``, done once for each suite, recipe and version of the fitting code.
+
+    The files lie under ``CLUSTER_INFER_CACHE``, or else in the user's cache, and can be deleted at any time.
+    """
+    check_recipe(recipe)
+    code = [
+        path.read_text("utf-8") for path in sorted(Path(cluster_infer.emulator.__file__).parent.glob("*.py"))
+    ]
+    data = suite.theta, suite.log_mass, log_profiles(suite), suite.seeds, suite.islands, suite.layout
+    name = fingerprint(*data, recipe, jax.dtypes.canonicalize_dtype(float), code)
+    folder = Path(os.environ.get("CLUSTER_INFER_CACHE") or pooch.os_cache("cluster-infer")).expanduser()
+    path = folder / "emulators" / f"{recipe}-{name}.h5"
+    with suppress(OSError, ValueError):  # Absent or damaged.
+        return read_object(path, (Emulator, Groups, Errors, Scatter, Layout, Prior))
+    emulator = fit_emulator(suite, recipe=recipe, progress=progress)
+    try:
+        write_object(path, emulator)
+    except OSError as error:
+        warnings.warn(f"the emulator was not cached ({error}); set CLUSTER_INFER_CACHE", stacklevel=2)
+    return emulator

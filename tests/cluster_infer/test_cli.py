@@ -1,0 +1,92 @@
+import csv
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from matplotlib.image import imread
+from typer.testing import CliRunner
+
+import cluster_infer as ci
+from cluster_infer.cli import app
+
+
+def run(*words):
+    return CliRunner().invoke(app, list(map(str, words)))
+
+
+def test_demo_on_the_real_suite(zoomgz, tmp_path):
+    result = run("demo", "--suite", "zoomgz", "--out", tmp_path)
+    assert result.exit_code == 0, result.output
+    assert "MOCK" not in result.stdout
+    assert "Training" in result.stderr
+    rows = {
+        row["parameter"]: row
+        for row in csv.DictReader((tmp_path / "scores.csv").read_text().splitlines())
+        if row["variant"] == "haloes"
+    }
+    assert all(name in result.stdout for name in zoomgz.prior.names)
+    assert float(rows["Omega0"]["r"]) > 0.75
+    assert all(0.5 < float(row["chi2"]) < 1.6 for row in rows.values())
+    for name in ("profiles", "recovery", "coverage"):
+        assert imread(tmp_path / f"{name}.png").std() > 0.05
+
+    held, emulator = ci.select(zoomgz, ci.island_folds(zoomgz) == 0), ci.load(tmp_path / "emulator.h5")
+    assert len(emulator.inputs) == len(zoomgz) - len(held)
+    with pytest.warns(ci.UnlikeTrainingWarning):
+        posterior = ci.infer(ci.load(tmp_path / "network.h5"), held.profiles, held.log_mass, 1)
+    np.testing.assert_array_equal(posterior.mean, ci.load(tmp_path / "posterior.h5").mean)
+
+
+def test_demo_on_a_users_mock_suite_with_awkward_names(tmp_path):
+    rng = np.random.default_rng(0)
+    prior, theta = ci.make_prior({r"=[/b] $\oops$": (0, 1)}), rng.random((80, 1))
+    profiles = {
+        r"$\bad$": 10 ** (theta + 0.1 * rng.normal(size=(80, 1))),
+        "velocity": rng.normal(size=(80, 3)),
+    }
+    ci.save(
+        tmp_path / "suite.h5",
+        ci.make_suite(prior, theta, np.full(80, 14), profiles, signed="velocity", mock=True),
+    )
+    result = run("demo", "--suite", tmp_path / "suite.h5", "--out", tmp_path)
+    assert result.exit_code == 0, result.output
+    assert "MOCK DATA" in result.stdout
+    assert prior.names[0] in result.stdout
+    row = list(csv.DictReader((tmp_path / "scores.csv").read_text().splitlines()))[0]
+    assert row["parameter"] == "'" + prior.names[0]
+    assert float(row["r"]) > 0.85
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--suite", "zoom"], "is not 'zoomgz', 'mock'"),
+        (["--suite", "."], "lacks the zoomGZ files"),
+        (["--suite", "file"], "file is damaged"),
+        (["--suite", "mock", "--statistic", "sum"], "statistic must be"),
+        (["--suite", "mock", "--out", "file"], "cannot write into the folder file"),
+    ],
+)
+def test_user_errors_are_one_line(words, message, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "file").write_text("keep")
+    result = run("demo", "--out", "out", *words)
+    assert (result.exit_code, len(result.stderr.splitlines())) == (1, 1)
+    assert message in result.stderr
+    assert [(x.name, x.read_text()) for x in tmp_path.iterdir()] == [("file", "keep")]
+
+
+def test_imports_are_lazy_and_change_no_setting():
+    code = """
+import sys, cluster_infer as ci, cluster_infer.cli
+assert "jax" not in sys.modules
+import jax
+before = dict(jax.config.values)
+ci.fit_emulator(ci.select(ci.mock_suite(10, 5), profiles="xray")), ci.train_network, ci.infer, ci.save
+assert not {"matplotlib", "optuna", "numpyro", "astropy"} & set(sys.modules)
+[getattr(ci, name) for name in ci.__all__]
+assert before.items() <= jax.config.values.items()
+"""
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr

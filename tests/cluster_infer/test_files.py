@@ -1,0 +1,93 @@
+import subprocess
+import sys
+
+import h5py
+import jax
+import numpy as np
+import pytest
+
+import cluster_infer as ci
+from cluster_infer.common.tables import write_csv
+
+
+@pytest.fixture
+def posterior(mock, network):
+    return ci.infer(network, ci.mock_mean(mock.prior.fiducial, 14), 14, 1)
+
+
+@pytest.mark.parametrize("kind", ["mock", "emulator", "network", "posterior"])
+def test_round_trip(kind, request, tmp_path):
+    thing, path = request.getfixturevalue(kind), tmp_path / "new folder" / "thing.h5"
+    ci.save(path, thing)
+    loaded = ci.load(path)
+    assert jax.tree.structure(loaded) == jax.tree.structure(thing)
+    jax.tree.map(lambda a, b: np.testing.assert_array_equal(a, np.asarray(b), strict=True), loaded, thing)
+    assert repr(loaded) == repr(thing)
+    assert "mock" in repr(loaded)
+    assert [x.name for x in path.parent.iterdir()] == ["thing.h5"]
+    with h5py.File(path) as file:
+        assert file.attrs["format_version"] == 1
+        assert "jax" in file.attrs["versions"]
+
+
+def test_a_loaded_network_keeps_its_survey(network, tmp_path):
+    survey = ci.Survey(
+        "median", profiles="xray", noise={"xray": np.linspace(0, 1, 29)}, radial_range={"xray": (50, np.inf)}
+    )
+    ci.save(tmp_path / "network.h5", type(network)(**vars(network) | {"survey": survey}))
+    assert ci.load(tmp_path / "network.h5").survey == survey
+
+
+def test_a_saved_suite_is_a_source_with_any_names(toy, network, tmp_path):
+    suite = toy(lambda a, b, mass: {"Ω $x$": 1 + a, "config": 1 + b, "kind": 2 + a})
+    ci.save(tmp_path / "suite.h5", suite)
+    np.testing.assert_equal(ci.load_suite(tmp_path / "suite.h5").profiles, suite.profiles)
+    ci.save(tmp_path / "network.h5", network)
+    with pytest.raises(ValueError, match="holds a Network"):
+        ci.load_suite(tmp_path / "network.h5")
+
+
+def test_a_kill_during_a_save_leaves_the_old_file(mock, tmp_path):
+    ci.save(path := tmp_path / "suite.h5", mock)
+    before = path.read_bytes()
+    code = (
+        "import os, sys, h5py, cluster_infer as ci\n"
+        "h5py.Group.create_group = lambda *a, **k: os._exit(9)\n"
+        "ci.save(sys.argv[1], ci.mock_suite(8, 4))"
+    )
+    assert subprocess.run([sys.executable, "-c", code, path]).returncode == 9
+    assert path.read_bytes() == before
+
+
+def test_a_file_repacked_with_compression_opens(mock, tmp_path):
+    ci.save(path := tmp_path / "suite.h5", mock)
+    with h5py.File(path, "r+") as file:
+        del file["theta"]
+        file.create_dataset("theta", data=mock.theta, compression="gzip", shuffle=True)
+    np.testing.assert_array_equal(ci.load(path).theta, mock.theta)
+
+
+def test_bad_files_are_named(mock, tmp_path):
+    ci.save(path := tmp_path / "suite.h5", mock)
+    whole = path.read_bytes()
+    with h5py.File(path, "r+") as file:
+        file.attrs["format_version"] = 99
+    with pytest.raises(ValueError, match="version 99.*upgrade"):
+        ci.load(path)
+    middle = whole.index(mock.theta[0, 0].tobytes())
+    for content in (b"text", whole[:5000], whole[:middle] + b"12345678" + whole[middle + 8 :]):
+        path.write_bytes(content)
+        with pytest.raises(ValueError, match="suite.h5 is damaged"):
+            ci.load(path)
+    h5py.File(path, "w").close()
+    with pytest.raises(ValueError, match="did not write it"):
+        ci.load(path)
+    with pytest.raises(FileNotFoundError, match="absent.h5"):
+        ci.load(tmp_path / "absent.h5")
+    with pytest.raises(TypeError, match=r"save\(path, thing\)"):
+        ci.save(mock, path)
+
+
+def test_names_stay_text_in_tables(tmp_path):
+    write_csv(tmp_path / "table.csv", ["name", "value"], [["=1+1", -2.5], ["a,b", 1]])
+    assert (tmp_path / "table.csv").read_text().splitlines() == ["name,value", "'=1+1,-2.5", '"a,b",1']
