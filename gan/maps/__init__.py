@@ -1,0 +1,1 @@
+"""Sets of maps: CMD files, the mock, splits, scaling and symmetries."""

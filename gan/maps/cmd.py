@@ -1,0 +1,218 @@
+"""The files of the CAMELS Multifield Dataset (Villaescusa-Navarro et al. 2022, arXiv:2109.10915)."""
+
+import re
+import shutil
+import warnings
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+from os import PathLike
+from pathlib import Path
+
+import numpy as np
+
+from cluster_infer.common.storage import atomic_path
+from gan.maps.dataset import (
+    BOX_SIZE,
+    MAPS_PER_SIMULATION,
+    Maps,
+    check_names,
+    column_names,
+    iterate_maps,
+    select_maps,
+)
+
+__all__ = ["FIELDS", "load_maps", "write_batches", "write_maps"]
+
+FIELDS = ("Mgas", "HI", "B")
+_MAP_FILE = "Maps_{field}_{suite}_{set_name}_z=0.00.npy"
+_PARAMS_FILE = "params_{set_name}_{suite}.txt"
+_PARAMS_BYTES = 2**28
+
+
+def _find_set(folder: Path, field: str, suite: str | None, set_name: str | None) -> tuple[str, str]:
+    names = sorted(path.name for path in folder.glob("Maps_*"))
+    matches = (re.fullmatch(rf"Maps_{field}_(\w+)_([^\W_]+)_z=0\.00\.npy", name) for name in names)
+    found = [(m[1], m[2]) for m in matches if m and suite in (None, m[1]) and set_name in (None, m[2])]
+    if not found:
+        wanted = _MAP_FILE.format(field=field, suite=suite or "{suite}", set_name=set_name or "{set}")
+        raise FileNotFoundError(f"{folder} has no {wanted}; its map files are: {', '.join(names) or 'none'}")
+    found = [pair for pair in found if pair[1] == "LH"] or found
+    if len(found) > 1:
+        raise ValueError(
+            f"{folder} holds several (suite, set) pairs, {found}: choose with suite= and set_name="
+        )
+    return found[0]
+
+
+def _open_field(path: Path) -> np.ndarray:
+    try:
+        array = np.lib.format.open_memmap(path, mode="r")
+    except (ValueError, EOFError) as error:
+        message = f"{path} ({path.stat().st_size:,} bytes) is truncated or is not a .npy array of numbers"
+        raise ValueError(f"{message}: {error}") from error
+    if array.ndim != 3 or array.shape[1] != array.shape[2] or not array.size or array.dtype.kind != "f":
+        raise ValueError(
+            f"{path} must hold floats of shape (maps, size, size), got {array.dtype} {array.shape}"
+        )
+    # Download managers reserve a file's full length first, and fill it in later.
+    if not array[-1].any() and array[0].all():
+        raise ValueError(
+            f"{path} ends in a map of zeros: it is truncated, as an unfinished download would be"
+        )
+    return array
+
+
+def _read_params(folder: Path, suite: str, set_name: str) -> tuple[Path, np.ndarray]:
+    names = _PARAMS_FILE.format(set_name=set_name, suite=suite), f"params_{suite}.txt"
+    path = next((folder / name for name in names if (folder / name).is_file()), None)
+    if path is None:
+        raise FileNotFoundError(f"{folder} has neither {names[0]} nor {names[1]}")
+    if path.stat().st_size > _PARAMS_BYTES:
+        raise ValueError(f"{path} is over {_PARAMS_BYTES >> 20} MB, too large for a parameter table")
+    try:
+        with warnings.catch_warnings(action="error", category=UserWarning):
+            table = np.loadtxt(path, encoding="utf-8-sig", ndmin=2)
+    except (ValueError, UserWarning) as error:
+        message = f"{path} must be UTF-8 text of numbers separated by spaces, with no header"
+        raise ValueError(f"{message}: {error}") from error
+    bad = ~np.isfinite(table).all(1) | (table[:, 0] <= 0) | (table[:, 0] > 1)
+    if bad.any():
+        row = bad.argmax()
+        raise ValueError(
+            f"row {row + 1} of {path} must be finite and start with Omega_m, got {table[row].tolist()}"
+        )
+    return path, table
+
+
+def load_maps(
+    folder: str | PathLike[str],
+    fields: Sequence[str] = FIELDS,
+    *,
+    suite: str | None = None,
+    set_name: str | None = None,
+    size: int | None = None,
+    maps_per_simulation: int = MAPS_PER_SIMULATION,
+) -> Maps:
+    """Memory-map a folder of CMD files, after checking that they are whole and belong together.
+
+    Args:
+        folder: Holds ``Maps_{field}_{suite}_{set}_z=0.00.npy`` and ``params_{set}_{suite}.txt``.
+        fields: In the order wanted on the last axis.
+        suite: Such as ``IllustrisTNG``; needed only if the folder has several.
+        set_name: Such as ``CV``. By default ``LH``, or the folder's only set.
+        size: Average the linear maps down to this many pixels a side as they are read.
+        maps_per_simulation: Map ``i`` belongs to row ``i // maps_per_simulation`` of the table.
+    """
+    folder, fields = Path(folder).expanduser(), check_names(fields, "fields")
+    if not folder.is_dir():
+        raise FileNotFoundError(f"there is no folder {folder}")
+    if not fields:
+        raise ValueError(f"give at least one field, such as {FIELDS}")
+    suite, set_name = _find_set(folder, fields[0], suite, set_name)
+    for field in fields[1:]:
+        _find_set(folder, field, suite, set_name)
+    paths = [folder / _MAP_FILE.format(field=field, suite=suite, set_name=set_name) for field in fields]
+    arrays = [_open_field(path) for path in paths]
+    for path, array in zip(paths, arrays, strict=True):
+        if array.shape != arrays[0].shape:
+            raise ValueError(f"{path} has shape {array.shape}, but {paths[0].name} has {arrays[0].shape}")
+    params_path, table = _read_params(folder, suite, set_name)
+    if len(table) * maps_per_simulation != len(arrays[0]):
+        raise ValueError(
+            f"{params_path} has {len(table)} rows, for {len(table) * maps_per_simulation} maps at "
+            f"maps_per_simulation={maps_per_simulation}, but {paths[0].name} has {len(arrays[0])}"
+        )
+
+    labels = np.arange(len(table))
+    if set_name == "1P":
+        # The fiducial simulation stands once for each parameter varied, and must not straddle a split.
+        _, first, inverse = np.unique(table, axis=0, return_index=True, return_inverse=True)
+        labels = first[inverse.ravel()]
+    maps = Maps(
+        arrays=dict(zip(fields, arrays, strict=True)),
+        rows=np.arange(len(arrays[0])),
+        simulations=labels.repeat(maps_per_simulation),
+        params=table.repeat(maps_per_simulation, axis=0),
+        parameters=column_names(table.shape[1]),
+        size=arrays[0].shape[1],
+        suite=suite,
+    )
+    maps = select_maps(maps, size=size)
+    maps[[0, -1]]  # Files of logarithms fail here, not an hour into a job.
+    return maps
+
+
+def write_batches(
+    folder: str | PathLike[str],
+    batches: Iterable[np.ndarray],
+    table: np.ndarray,
+    *,
+    fields: Sequence[str],
+    size: int,
+    suite: str,
+    set_name: str = "LH",
+    maps_per_simulation: int = MAPS_PER_SIMULATION,
+) -> Maps:
+    """Stream ``(batch, size, size, fields)`` arrays into new CMD files, and load those.
+
+    ``table`` has one row per simulation. No file appears until all are whole, and none is overwritten.
+    """
+    folder, fields = Path(folder).expanduser(), check_names(fields, "fields")
+    if not (re.fullmatch(r"\w+", suite) and set_name.isalnum()):
+        raise ValueError(f"suite and set_name must be letters and digits, got {suite!r} and {set_name!r}")
+    paths = [folder / _MAP_FILE.format(field=field, suite=suite, set_name=set_name) for field in fields]
+    paths.append(folder / _PARAMS_FILE.format(set_name=set_name, suite=suite))
+    if taken := [path.name for path in paths if path.exists()]:
+        raise FileExistsError(f"{folder} already holds {', '.join(taken)}: choose another folder")
+    count, written = len(table) * maps_per_simulation, 0
+    folder.mkdir(parents=True, exist_ok=True)
+    needed, free = 4 * count * size**2 * len(fields), shutil.disk_usage(folder).free
+    if needed > free:
+        raise OSError(f"these maps need {needed / 1e9:.1f} GB, and {folder} has {free / 1e9:.1f} GB free")
+
+    with ExitStack() as stack:
+        *scratch, params_scratch = (stack.enter_context(atomic_path(path)) for path in paths)
+        np.savetxt(params_scratch, table, fmt="%s")
+        files = [stack.enter_context(path.open("wb")) for path in scratch]
+        header = {"descr": "<f4", "fortran_order": False, "shape": (count, size, size)}
+        for file in files:
+            np.lib.format.write_array_header_1_0(file, header)
+        for batch in map(np.asarray, batches):
+            if batch.shape[1:] != (size, size, len(fields)):
+                raise ValueError(
+                    f"batches must have shape (n, {size}, {size}, {len(fields)}), got {batch.shape}"
+                )
+            written += len(batch)
+            for channel, file in enumerate(files):
+                file.write(np.ascontiguousarray(batch[..., channel], "<f4").data)
+        if written != count:
+            raise ValueError(f"a table of {len(table)} rows needs {count} maps, got {written}")
+    return load_maps(folder, fields, suite=suite, set_name=set_name, maps_per_simulation=maps_per_simulation)
+
+
+def write_maps(folder: str | PathLike[str], maps: Maps, *, set_name: str = "LH") -> Maps:
+    """Write whole simulations as new CMD files, at the size at which ``maps`` reads them, and load those."""
+    if (
+        not maps.parameters
+        or maps.parameters != column_names(len(maps.parameters))
+        or maps.box_size != BOX_SIZE
+    ):
+        raise ValueError(
+            f"CMD files imply a box of {BOX_SIZE} Mpc/h and parameters in CMD's order, from Omega_m; "
+            f"got {maps.box_size} and {maps.parameters}"
+        )
+    first = np.arange(len(maps)) // MAPS_PER_SIMULATION * MAPS_PER_SIMULATION
+    if not len(maps) or len(maps) % MAPS_PER_SIMULATION or (maps.params != maps.params[first]).any():
+        raise ValueError(
+            f"CMD files need runs of {MAPS_PER_SIMULATION} maps with equal parameters, got {maps}"
+        )
+    table = maps.params[::MAPS_PER_SIMULATION]
+    return write_batches(
+        folder,
+        iterate_maps(maps),
+        table,
+        fields=maps.fields,
+        size=maps.size,
+        suite=maps.suite,
+        set_name=set_name,
+    )
