@@ -1,0 +1,1 @@
+"""Summaries of periodic maps: spectra, pixel PDFs and morphology."""
