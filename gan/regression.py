@@ -1,0 +1,227 @@
+"""Training the CNN regressor, and reading parameters off maps with it."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from numpy.typing import ArrayLike
+from optax.contrib import MuonDimensionNumbers, muon
+
+from cluster_infer.common.devices import is_traced, map_chunks
+from cluster_infer.common.moments import moment_loss
+from cluster_infer.common.training import build_epoch, init_training, run_epochs
+from gan.maps.dataset import (
+    PARAMETERS,
+    Maps,
+    check_names,
+    iterate_maps,
+    parameter_values,
+    prefetch_maps,
+    select_maps,
+    share_simulations,
+    spread_maps,
+)
+from gan.maps.scaling import Scaling, fit_scaling, scale_maps
+from gan.maps.symmetries import ORIENTATIONS, as_square, augment_maps, transform_map
+from gan.networks.regressor import RegressorNetwork
+
+__all__ = ["Prediction", "Regressor", "predict_parameters", "r_squared", "train_regressor"]
+
+# The maps held at once for a run of steps between two validations, and for the validation itself.
+_ROUND_BYTES, _VALIDATION_BYTES = 2**28, 2**27
+_BATCH_PIXELS = 2**16
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Regressor:
+    """A trained CNN with all that is needed to apply it to linear maps.
+
+    Attributes:
+        centre: ``(parameters,)`` the mean of the training targets; ``spread`` is their standard deviation.
+        seen: The rows of parameters that it was trained or validated on, to keep them out of a test.
+        history: ``(rounds, 2)`` training and validation losses.
+        suite: That of its training maps.
+    """
+
+    weights: dict[str, Any]
+    scaling: Scaling
+    centre: np.ndarray
+    spread: np.ndarray
+    seen: np.ndarray
+    history: np.ndarray
+    parameters: tuple[str, ...] = dataclasses.field(metadata={"static": True})
+    size: int = dataclasses.field(metadata={"static": True})
+    width: int = dataclasses.field(metadata={"static": True})
+    suite: str = dataclasses.field(metadata={"static": True})
+
+    @property
+    def fields(self) -> tuple[str, ...]:
+        return self.scaling.fields
+
+    def __repr__(self) -> str:
+        inputs = f"{'-'.join(self.fields)} at {self.size} x {self.size}"
+        return f"Regressor({inputs} -> {', '.join(self.parameters)}; trained on {self.suite})"
+
+
+class Prediction(NamedTuple):
+    """The marginal posterior mean and standard deviation, ``(..., parameters)`` in physical values."""
+
+    mean: jax.Array
+    std: jax.Array
+
+
+def r_squared(truth: ArrayLike, predicted: ArrayLike, axis: int = 0) -> np.ndarray:
+    """The coefficient of determination along ``axis``; NaN where the truth is constant."""
+    truth, predicted = np.asarray(truth, float), np.asarray(predicted, float)
+    if truth.shape != predicted.shape:
+        raise ValueError(f"truth and predicted must have one shape, got {truth.shape} and {predicted.shape}")
+    variance = np.where(np.ptp(truth, axis) > 0, truth.var(axis), np.nan)
+    return 1 - ((truth - predicted) ** 2).mean(axis) / variance
+
+
+def _apply(network: RegressorNetwork, weights: Any, scaled: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The network on any number of maps, a few at a time."""
+    size = max(1, _BATCH_PIXELS // scaled.shape[1] ** 2)
+    return map_chunks(lambda x: network.apply(weights, x), scaled, size=size)
+
+
+def _optimizer(learning_rate: float, steps: int) -> optax.GradientTransformation:
+    """Muon, which needs far fewer steps than Adam here, with each kernel as an inputs-by-outputs matrix."""
+
+    def as_matrix(weight: jax.Array) -> MuonDimensionNumbers | None:
+        last = weight.ndim - 1
+        return MuonDimensionNumbers(tuple(range(last)), last) if last else None
+
+    return optax.chain(
+        optax.clip_by_global_norm(1.0),
+        muon(
+            optax.warmup_cosine_decay_schedule(0, learning_rate, steps // 20, steps),
+            weight_decay=0.05,
+            consistent_rms=0.2,
+            adam_b2=0.99,
+            muon_weight_dimension_numbers=lambda weights: jax.tree.map(as_matrix, weights),
+        ),
+    )
+
+
+def _check_training(train: Maps, validation: Maps, parameters: Sequence[str]) -> None:
+    if len(train) < 2 or len(validation) < 2 or train.size != validation.size:
+        raise ValueError(
+            f"training and validation need 2 or more maps of one size, got {train} and {validation}"
+        )
+    targets = parameter_values(train, parameters)
+    if not targets.size or not np.ptp(targets, axis=0).all():
+        raise ValueError(f"each of the parameters {parameters} must vary between the training simulations")
+    if share_simulations(train, validation):
+        raise ValueError("the training and validation maps share simulations: make them with split_maps")
+
+
+def train_regressor(
+    key: jax.Array,
+    train: Maps,
+    validation: Maps,
+    *,
+    fields: Sequence[str] | None = None,
+    parameters: Sequence[str] = PARAMETERS[:2],
+    epochs: int = 28,
+    batch_size: int = 32,
+    width: int = 32,
+    learning_rate: float = 5e-3,
+    progress: bool = False,
+) -> Regressor:
+    """Fit the CNN with the moment loss on randomly rolled, turned and flipped maps.
+
+    Maps stream from disk, and the weights with the best validation loss are kept.
+
+    Args:
+        train: From :func:`split_maps`, as is ``validation``.
+        fields: The input channels; by default all.
+        parameters: The targets; by default Omega_m and sigma_8.
+        epochs: Passes over ``train``.
+        width: Channels of the first stage.
+    """
+    train = select_maps(train, fields=fields)
+    validation = select_maps(validation, fields=train.fields)
+    parameters = check_names(parameters, "parameters")
+    _check_training(train, validation, parameters)
+    if min(epochs, batch_size - 1, width) < 1 or not learning_rate > 0:
+        raise ValueError("epochs, width and learning_rate must be positive, and batch_size at least 2")
+    scaling, targets = fit_scaling(train), parameter_values(train, parameters).astype(np.float32)
+    centre, spread = targets.mean(0), targets.std(0)
+    targets = (targets - centre) / spread
+
+    batch_size = min(batch_size, len(train))
+    rounds_per_epoch = math.ceil(len(train) * train.bytes_per_map / _ROUND_BYTES)
+    steps = math.ceil(len(train) / batch_size / rounds_per_epoch)
+    rounds = epochs * rounds_per_epoch
+    optimizer = _optimizer(learning_rate, rounds * steps)
+    network = RegressorNetwork(len(parameters), width)
+
+    def loss(weights: Any, key: jax.Array, batch: tuple[jax.Array, jax.Array]) -> jax.Array:
+        outputs: Any = network.apply(weights, augment_maps(key, scale_maps(scaling, batch[0])))
+        return moment_loss(batch[1], *outputs).sum()
+
+    def validation_loss(weights: Any, held_out: tuple[jax.Array, jax.Array]) -> jax.Array:
+        return moment_loss(held_out[1], *_apply(network, weights, held_out[0])).sum()
+
+    key_weights, key_order, key_steps = jax.random.split(key, 3)
+    shuffle = np.random.default_rng(np.asarray(jax.random.bits(key_order, (4,), jnp.uint32)))
+    shape = (rounds_per_epoch, steps, batch_size)
+    order = (rows for _ in range(epochs) for rows in np.resize(shuffle.permutation(len(train)), shape))
+    sample = spread_maps(validation, _VALIDATION_BYTES)
+    sample_targets = ((parameter_values(sample, parameters) - centre) / spread).astype(np.float32)
+    state, history = run_epochs(
+        key_steps,
+        jax.jit(build_epoch(loss, validation_loss, optimizer)),
+        jax.jit(lambda key, x: init_training(network.init(key, x), optimizer))(key_weights, train[:1]),
+        ((values, targets[rows]) for rows, values in prefetch_maps(train, order)),
+        jax.device_put((scale_maps(scaling, sample[:]), sample_targets)),
+        total=rounds,
+        progress=progress,
+    )
+    seen = np.unique(np.concatenate([train.params, validation.params]), axis=0)
+    weights = jax.device_get(state.best_params)
+    return Regressor(
+        weights, scaling, centre, spread, seen, history, parameters, train.size, width, train.suite
+    )
+
+
+@jax.jit
+def _predict(regressor: Regressor, x: jax.Array) -> Prediction:
+    network = RegressorNetwork(len(regressor.parameters), regressor.width)
+    scaled = scale_maps(regressor.scaling, x.reshape(-1, *x.shape[-3:]))
+
+    def turned(orientation: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return _apply(network, regressor.weights, jax.vmap(transform_map, (0, None))(scaled, orientation))
+
+    mean, std = (output.mean(0) for output in jax.lax.map(turned, jnp.arange(ORIENTATIONS)))
+    centre, spread = regressor.centre[None], regressor.spread[None]
+    shape = (*x.shape[:-3], len(regressor.parameters))
+    return Prediction((centre + spread * mean).reshape(shape), (spread * std).reshape(shape))
+
+
+def predict_parameters(regressor: Regressor, maps: Maps | ArrayLike) -> Prediction:
+    """Read the parameters off linear maps, averaging over their eight orientations.
+
+    Args:
+        maps: :class:`Maps`, whose fields are found by name; or an array ``(..., size, size, fields)`` of just
+            the regressor's fields, for which ``jit``, ``vmap`` and ``grad`` work.
+    """
+    if isinstance(maps, Maps):
+        if not len(maps):
+            raise ValueError("there are no maps to read parameters off")
+        batches = iterate_maps(select_maps(maps, fields=regressor.fields))
+        parts = [predict_parameters(regressor, batch) for batch in batches]
+        return Prediction(*map(jnp.concatenate, zip(*parts, strict=True)))
+    x = as_square(maps)  # type: ignore[arg-type]
+    if x.shape[-2:] != (regressor.size, len(regressor.fields)):
+        raise ValueError(f"{regressor} cannot read maps of shape {x.shape}")
+    if not is_traced(x) and not (jnp.isfinite(x) & (x >= 0)).all():
+        raise ValueError("maps must be finite and linear, not logarithms or scaled values")
+    return _predict(regressor, x)
