@@ -1,1 +1,5 @@
-"""Multifield cosmological maps."""
+"""Multifield cosmological maps: CMD files, a mock, statistics, a CNN regressor and comparisons."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

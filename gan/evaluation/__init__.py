@@ -1,0 +1,1 @@
+"""Judging generated maps against real ones."""
