@@ -46,3 +46,58 @@ def demo(
 
     with _plain_errors():
         run_demo(suite, out.expanduser(), statistic, seed)
+
+
+@app.command()
+def study(
+    name: Annotated[
+        str,
+        typer.Argument(
+            help="headline, sensitivity, profile-types, mass, noise, radial-cuts, integrated, training-size, "
+            "consistency, transfer, stack-size, or all."
+        ),
+    ],
+    out: Out,
+    suite: Source = "zoomgz",
+    recipe: Annotated[
+        str | None, typer.Option(help="paper, which the paper's studies run by default, or default.")
+    ] = None,
+    full: Annotated[
+        bool, typer.Option("--full", help="The paper's numbers of points and its 1,000 epochs.")
+    ] = False,
+    points: Annotated[int | None, typer.Option(help="Points of parameter space, of which 70% train.")] = None,
+    epochs: Annotated[int | None, typer.Option(help="Passes over the training set.")] = None,
+    layers: Annotated[int | None, typer.Option(help="Hidden blocks.")] = None,
+    width: Annotated[int | None, typer.Option(help="Units in each block.")] = None,
+    learning_rate: Annotated[float | None, typer.Option(help="AdamW's peak rate.")] = None,
+    weight_decay: Annotated[float | None, typer.Option(help="AdamW's weight decay.")] = None,
+    dropout: Annotated[float | None, typer.Option(help="Share of units dropped in training.")] = None,
+    seed: Seed = 0,
+) -> None:
+    """Run an experiment of the cluster-profile paper, and write its table and figure."""
+    from cluster_infer.reports import report_studies
+
+    given = {"epochs": epochs, "layers": layers, "width": width, "dropout": dropout}
+    given |= {"learning_rate": learning_rate, "weight_decay": weight_decay}
+    training = {setting: value for setting, value in given.items() if value is not None}
+    with _plain_errors():
+        report_studies(name, suite, out.expanduser(), seed, recipe, full=full, points=points, **training)
+
+
+@app.command()
+def search(
+    out: Annotated[
+        Path, typer.Option(help="Folder for the journal; give the same one to resume or to share the work.")
+    ],
+    suite: Source = "zoomgz",
+    recipe: Annotated[str, typer.Option(help="paper or default.")] = "paper",
+    trials: Annotated[int, typer.Option(min=1, help="Finished trials at which to stop, over all runs.")] = 50,
+    points: Annotated[int, typer.Option(help="Points of parameter space, of which 70% train.")] = 30_000,
+    epochs: Annotated[int, typer.Option(help="Of each trial.")] = 12,
+    seed: Seed = 0,
+) -> None:
+    """Search for the best network of the headline study, with Optuna."""
+    from cluster_infer.reports import report_search
+
+    with _plain_errors():
+        report_search(suite, out.expanduser(), seed, recipe, points, epochs, trials)

@@ -43,3 +43,11 @@ def pytest_sessionfinish(session):
     skipped = session.config.pluginmanager.get_plugin("terminalreporter").stats.get("skipped")
     if skipped and session.config.getoption("--no-skips"):
         session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """Keep fitted emulators out of the user's cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CLUSTER_INFER_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield

@@ -8,11 +8,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from threadpoolctl import threadpool_limits
 
 from cluster_infer.common.progress import track
 
-__all__ = ["float64_on_cpu", "is_traced", "map_chunks", "map_threads", "share_cores"]
+__all__ = ["float64_on_cpu", "host_rng", "is_traced", "map_chunks", "map_threads", "share_cores"]
 
 _MAX_THREADS = 8
 
@@ -42,6 +43,11 @@ def map_threads(
         return list(track(pool.map(function, items), description, show=progress, total=len(items)))
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def host_rng(key: jax.Array, *more: int) -> np.random.Generator:
+    """A NumPy generator seeded by a JAX key, for draws on the host that are not worth a compilation."""
+    return np.random.default_rng([*np.asarray(jax.random.key_data(key)), *more])
 
 
 def is_traced(tree: Any) -> bool:

@@ -11,7 +11,7 @@ import optax
 
 from cluster_infer.common.progress import track
 
-__all__ = ["EpochInfo", "TrainState", "build_epoch", "init_training", "run_epochs"]
+__all__ = ["EpochInfo", "TrainState", "build_epoch", "check_losses", "init_training", "run_epochs"]
 
 PyTree = Any
 
@@ -78,6 +78,17 @@ def build_epoch(
     return epoch
 
 
+def check_losses(history: np.ndarray, what: str = "the loss") -> bool:
+    """Whether all ``(epochs, 2)`` losses are finite. If not, warn; or raise if not even the first were."""
+    finite = np.isfinite(history).all(1)
+    if not finite.all():
+        message = f"{what} is not finite in epoch {finite.argmin() + 1}"
+        if not finite[0]:
+            raise FloatingPointError(f"{message}: check the inputs, or lower the learning rate")
+        warnings.warn(f"{message}: training ended there, and kept its best earlier state", stacklevel=3)
+    return bool(finite.all())
+
+
 def run_epochs(
     key: jax.Array,
     epoch: Epoch,
@@ -101,12 +112,7 @@ def run_epochs(
     history: list[np.ndarray] = []
     for number, batches in enumerate(track(epochs, "Training", show=progress, total=total)):
         state, info = epoch(jax.random.fold_in(key, number), state, batches, validation)
-        losses = np.array(info)
-        if not np.isfinite(losses).all():
-            message = f"the loss is not finite in epoch {number + 1}"
-            if not history:
-                raise FloatingPointError(f"{message}: check the inputs, or lower the learning rate")
-            warnings.warn(f"{message}: training stopped, and kept its best earlier state", stacklevel=2)
-            break
-        history.append(losses)
+        history.append(np.array(info))
+        if not check_losses(np.array(history)):
+            return state, np.array(history[:-1])
     return state, np.array(history)

@@ -9,18 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from cluster_infer.common.devices import is_traced, map_chunks
-from cluster_infer.emulator.kernel import ProfileKernel, emulator_inputs
-from cluster_infer.emulator.model import Emulator, Errors, Groups
+from cluster_infer.emulator.model import Emulator
+from cluster_infer.emulator.process import bin_errors, central_logs, component_errors
 from cluster_infer.emulator.scatter import mass_rank
-from cluster_infer.parameters import check_theta, inside_prior, to_unit
-from cluster_infer.suites.suite import MASS_RANGE, check_mass
+from cluster_infer.parameters import check_theta
+from cluster_infer.suites.suite import check_mass
 
 __all__ = [
     "Prediction",
     "as_points",
-    "central_logs",
-    "component_errors",
-    "draw_error",
     "emulate",
     "fits_precision",
     "in_order",
@@ -69,69 +66,6 @@ def as_points(emulator: Emulator, theta: Any, log_mass: Any) -> tuple[Any, Any]:
             f"log_mass must broadcast with the rows of theta, {theta.shape[:-1]}, got {log_mass.shape}"
         ) from None
     return theta, log_mass
-
-
-def _inputs(emulator: Emulator, theta: jax.Array, log_mass: jax.Array) -> jax.Array:
-    """Scaled inputs of rows; NaN for a row outside the box."""
-    valid = inside_prior(to_unit(emulator.prior, theta)).all(1)
-    valid &= (log_mass >= MASS_RANGE[0]) & (log_mass <= MASS_RANGE[1])
-    return emulator_inputs(emulator.prior, theta, log_mass) * jnp.where(valid, 1, jnp.nan)[:, None]
-
-
-def _kernel(group: Groups) -> ProfileKernel:
-    return ProfileKernel(group.amplitude, group.rate, group.bend, group.trend)
-
-
-def _to_bins(emulator: Emulator, padded: jax.Array) -> jax.Array:
-    """``(groups, rows, width)`` to ``(rows, bins)``."""
-    groups, rows, width = padded.shape
-    return padded.transpose(1, 0, 2).reshape(rows, groups * width).at[:, emulator.slots].get(mode="clip")
-
-
-def _to_groups(emulator: Emulator, bins: jax.Array) -> jax.Array:
-    """``(rows, bins)`` to ``(groups, rows, width)``."""
-    groups, width = emulator.errors.signal.shape
-    padded = jnp.zeros((groups * width, len(bins)), bins.dtype).at[emulator.slots].set(bins.T)
-    return padded.reshape(groups, width, len(bins)).transpose(0, 2, 1)
-
-
-def central_logs(emulator: Emulator, theta: jax.Array, log_mass: jax.Array) -> jax.Array:
-    """``(rows, bins)`` log10 of the typical profiles, for one chunk of rows."""
-    inputs = _inputs(emulator, theta, log_mass)
-
-    def mean(group: Groups) -> jax.Array:
-        smooth = jnp.matmul(
-            _kernel(group).smooth(inputs, emulator.inputs), group.weights, precision="highest"
-        )
-        return smooth + group.line[:1] + inputs[:, -1:] * group.line[1:]
-
-    return _to_bins(emulator, jax.lax.map(mean, emulator.groups))
-
-
-def component_errors(emulator: Emulator, theta: jax.Array, log_mass: jax.Array) -> jax.Array:
-    """``(rows, bins)`` posterior standard deviations of the components, for one chunk of rows."""
-    inputs = _inputs(emulator, theta, log_mass)
-
-    def std(both: tuple[Groups, Errors]) -> jax.Array:
-        kernel, errors = _kernel(both[0]), both[1]
-        projection = jnp.matmul(
-            kernel.matrix(inputs, emulator.inputs), errors.eigenvectors, precision="highest"
-        )
-        prior = kernel(inputs)[:, None] * errors.signal[None, :]
-        explained = jnp.matmul(projection**2, errors.gain, precision="highest")
-        return jnp.sqrt(jnp.maximum(prior - explained, 0) + errors.excess[None, :] + 1e-30)
-
-    return _to_bins(emulator, jax.lax.map(std, (emulator.groups, emulator.errors)))
-
-
-def _mix(emulator: Emulator, components: jax.Array, mixing: jax.Array) -> jax.Array:
-    return _to_bins(emulator, jnp.matmul(_to_groups(emulator, components), mixing, precision="highest"))
-
-
-def draw_error(normals: jax.Array, emulator: Emulator, std: jax.Array) -> jax.Array:
-    """``(rows, bins)`` errors in dex, from unit normals and the result of :func:`component_errors`."""
-    normals = jnp.matmul(normals, emulator.scatter.coupling, precision="highest")
-    return _mix(emulator, std * normals, emulator.errors.mixing)
 
 
 def map_points(function: Any, theta: jax.Array, *per_row: jax.Array, size: int) -> Any:
@@ -187,8 +121,7 @@ def _predict(emulator: Emulator, theta: jax.Array, log_mass: jax.Array) -> Predi
         mean = central_logs(emulator, theta, log_mass)
         if emulator.recipe == "paper":
             return Prediction(*(name_profiles(emulator, x) for x in (mean, jnp.nan * mean, jnp.nan * mean)))
-        variance = _mix(emulator, component_errors(emulator, theta, log_mass) ** 2, emulator.errors.mixing**2)
-        error = jnp.sqrt(variance + jnp.finfo(variance.dtype).tiny)
+        error = bin_errors(emulator, component_errors(emulator, theta, log_mass))
         scatter = emulator.scatter.std[mass_rank(emulator.scatter, log_mass)] + 0 * mean
         return Prediction(*(name_profiles(emulator, table) for table in (mean, error, scatter)))
 

@@ -15,7 +15,16 @@ from cluster_infer.suites.suite import MASS_RANGE, Layout
 from cluster_infer.survey.simulate import measure, normals_needed, simulate_logs
 from cluster_infer.survey.survey import Survey
 
-__all__ = ["BANK", "Banks", "Stacks", "draw_banks", "observe", "simulate_stacks", "usual_masses"]
+__all__ = [
+    "BANK",
+    "Banks",
+    "Stacks",
+    "draw_banks",
+    "jitter_size",
+    "observe",
+    "simulate_stacks",
+    "usual_masses",
+]
 
 BANK = 4096
 _ANY_MASS = 0.05  # Share of stacks drawn from the whole range of masses, and not the suite's.
@@ -99,9 +108,13 @@ def draw_banks(rng: np.random.Generator, layout: Layout) -> Banks:
     return Banks(errors, jitter, _draw_gaps(rng, layout))
 
 
+def jitter_size(n_halos: Any) -> Any:
+    """The white noise on a training stack, in units of each bin's spread over the prior."""
+    return _JITTER * (_JITTER_LEFT + (1 - _JITTER_LEFT) / n_halos) ** 0.5
+
+
 def observe(layout: Layout, survey: Survey, scaling: Scaling, stacks: Stacks, draws: Banks) -> jax.Array:
     """``(rows, bins)`` compressed stacks with the errors and gaps of ``draws``, one row for each."""
-    size = _JITTER * jnp.sqrt(_JITTER_LEFT + (1 - _JITTER_LEFT) / stacks.n_halos)
-    logs = stacks.logs + size[:, None] * scaling.spread[None, :] * draws.jitter
+    logs = stacks.logs + jitter_size(stacks.n_halos)[:, None] * scaling.spread[None, :] * draws.jitter
     logs = noisy_logs(*measure(draws.errors, layout, survey, logs))
     return compress(scaling, jnp.where(draws.observed, logs, jnp.nan), stacks.log_mass).astype("f4")

@@ -11,7 +11,7 @@ import numpy as np
 
 from cluster_infer.common.devices import is_traced, map_chunks
 from cluster_infer.inference.features import compress
-from cluster_infer.inference.mlp import PRIOR_STD
+from cluster_infer.inference.mlp import PRIOR_STD, inside_box
 from cluster_infer.inference.network import Network, apply_network
 from cluster_infer.inference.novelty import is_novel
 from cluster_infer.inference.posterior import Posterior
@@ -90,10 +90,7 @@ def _infer(network: Network, logs: jax.Array, log_mass: jax.Array, n_halos: jax.
     def rows(logs: jax.Array, log_mass: jax.Array, n_halos: jax.Array) -> Posterior:
         compressed = compress(network.scaling, jnp.where(observed, logs, jnp.nan), log_mass)
         mean, std = apply_network(network, compressed, log_mass, n_halos)
-        std *= (PRIOR_STD / std) ** (_CAUTION * n_halos[:, None] ** -0.25)
-        # No distribution on the box has its mean much nearer to an edge than this, given its width.
-        std = jnp.minimum(std, 1.2 * PRIOR_STD)
-        mean = jnp.clip(mean, 0.7 * std, 1 - 0.7 * std)
+        mean, std = inside_box(mean, std * (PRIOR_STD / std) ** (_CAUTION * n_halos[:, None] ** -0.25))
 
         empty = jnp.isnan(compressed).all(1)
         valid = (log_mass >= MASS_RANGE[0]) & (log_mass <= MASS_RANGE[1]) & (n_halos >= 1)

@@ -1,5 +1,6 @@
 """The moment network's architecture, optimiser and training loss."""
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +13,15 @@ import optax
 
 from cluster_infer.common.moments import moment_loss
 
-__all__ = ["PRIOR_STD", "MomentMLP", "Training", "balanced_loss", "build_optimizer", "init_params"]
+__all__ = [
+    "PRIOR_STD",
+    "MomentMLP",
+    "Training",
+    "balanced_loss",
+    "build_optimizer",
+    "init_params",
+    "inside_box",
+]
 
 PRIOR_STD = 12**-0.5  # Of a uniform parameter in the unit cube.
 _SLOPE = 0.2
@@ -76,7 +85,7 @@ class MomentMLP(nn.Module):
         self, x: jax.Array, context: jax.Array | None = None, dropout: Any = None
     ) -> tuple[jax.Array, jax.Array]:
         """The ``(batch, parameters)`` mean and standard deviation in the unit cube."""
-        hidden = x if context is None else jnp.concatenate([x, context], axis=1)
+        hidden = x if context is None else jnp.concatenate([context, x], axis=1)
         for layer in range(self.layers):
             size = self.width + self.parameters * (layer == 0)
             hidden = nn.Dense(size, name=f"block_{layer}")(hidden)
@@ -94,17 +103,35 @@ class MomentMLP(nn.Module):
         return 0.5 + PRIOR_STD * (shift + share * linear), PRIOR_STD * jnp.exp(jnp.clip(log_width, -12, 2))
 
 
-def init_params(rng: np.random.Generator, module: MomentMLP, inputs: int, contexts: int = 0) -> Any:
-    """Weights with which the network returns nearly the prior. NumPy draws them, to save a compilation."""
-    x, context = np.zeros((1, inputs), "f4"), np.zeros((1, contexts), "f4") if contexts else None
+def init_params(
+    rng: np.random.Generator, module: MomentMLP, inputs: int, contexts: int = 0, *, padding: int = 0
+) -> Any:
+    """Weights with which the network returns nearly the prior; zero for any further inputs of ``padding``.
+
+    NumPy draws them, which saves a compilation.
+    """
 
     def draw(path: Any, leaf: Any) -> np.ndarray:
-        if path[-1].key == "kernel" and path[-2].key.startswith("block"):
-            return (rng.uniform(-1, 1, leaf.shape) / leaf.shape[0] ** 0.5).astype("f4")
-        return np.full(leaf.shape, 0.1 * (path[-1].key == "linear_share"), "f4")
+        layer, name = path[-2].key, path[-1].key
+        if name != "kernel" or not layer.startswith("block"):
+            return np.full(leaf.shape, 0.1 * (name == "linear_share"), "f4")
+        spare = padding * (layer == "block_0")
+        fan_in, fan_out = leaf.shape[0] - spare, leaf.shape[1]
+        return np.pad(rng.uniform(-1, 1, (fan_in, fan_out)) / fan_in**0.5, ((0, spare), (0, 0))).astype("f4")
 
-    shapes = jax.eval_shape(lambda: module.init(jax.random.key(0), x, context))
-    return jax.tree_util.tree_map_with_path(draw, shapes)
+    return jax.tree_util.tree_map_with_path(draw, _shapes(module, inputs + padding, contexts))
+
+
+@functools.cache
+def _shapes(module: MomentMLP, inputs: int, contexts: int) -> Any:
+    x, context = np.zeros((1, inputs), "f4"), np.zeros((1, contexts), "f4") if contexts else None
+    return jax.eval_shape(lambda: module.init(jax.random.key(0), x, context))
+
+
+def inside_box(mean: jax.Array, std: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Moments that a distribution on [0, 1] can have: its mean is not much nearer an edge than its width."""
+    std = jnp.minimum(std, 1.2 * PRIOR_STD)
+    return jnp.clip(mean, 0.7 * std, 1 - 0.7 * std), std
 
 
 def balanced_loss(truth: jax.Array, mean: jax.Array, std: jax.Array) -> jax.Array:

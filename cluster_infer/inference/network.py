@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from cluster_infer.common.devices import host_rng
 from cluster_infer.common.moments import moment_loss
 from cluster_infer.common.training import EpochInfo, TrainState, build_epoch, init_training, run_epochs
 from cluster_infer.emulator.model import Emulator
@@ -159,7 +160,7 @@ def train_network(
     training = training or Training()
     _check(emulator, survey, training)
     layout = emulator.layout
-    rng = np.random.default_rng(np.asarray(jax.random.key_data(key)))
+    rng = host_rng(key)
     key_stacks, key_steps = jax.random.split(key)
     everything = simulate_stacks(key_stacks, rng, emulator, survey, BANK + training.simulations, progress)
     held, stacks = Stacks(*(x[:BANK] for x in everything)), Stacks(*(x[BANK:] for x in everything))

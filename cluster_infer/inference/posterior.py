@@ -8,12 +8,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import special
 
+from cluster_infer.common.devices import is_traced
 from cluster_infer.common.moments import Metrics, moment_metrics
 from cluster_infer.inference.mlp import PRIOR_STD
-from cluster_infer.parameters import check_theta, coordinate_bounds, from_unit, to_physical, to_unit
+from cluster_infer.parameters import Prior, check_theta, coordinate_bounds, from_unit, to_unit
 from cluster_infer.suites.suite import Layout
 
-__all__ = ["Posterior", "physical_moments", "quantiles", "ranks", "score"]
+__all__ = ["Posterior", "physical_moments", "quantiles", "ranks", "score", "unit_metrics"]
 
 _CONSTRAINED = 0.9  # Of the prior's standard deviation.
 
@@ -101,11 +102,25 @@ def ranks(posterior: Posterior, theta: ArrayLike) -> np.ndarray:
     return special.betainc(*_beta_shapes(posterior), _truth(posterior, theta))
 
 
+def _physical(prior: Prior, mean: Any, std: Any) -> tuple[Any, Any]:
+    """Unit-cube moments as physical values."""
+    low, high = coordinate_bounds(prior)
+    log, width = (np.reshape(x, (1,) * (mean.ndim - 1) + (-1,)) for x in (prior.log, high - low))
+    value = from_unit(prior, mean)
+    return value, std * width * (log * np.log(10) * value + ~log)
+
+
 def physical_moments(posterior: Posterior) -> tuple[np.ndarray, np.ndarray]:
     """The mean and standard deviation as physical values; to first order for log-sampled parameters."""
-    prior = posterior.layout.prior
-    mean = to_physical(prior, np.asarray(posterior.mean))
-    return mean, np.asarray(posterior.std) * np.where(prior.log, np.log(10) * mean, 1)
+    return _physical(posterior.layout.prior, *_unit_moments(posterior))
+
+
+def unit_metrics(prior: Prior, truth: Any, mean: Any, std: Any) -> Metrics:
+    """Score ``(rows, parameters)`` values of the unit cube, in the coordinates of :func:`score`."""
+    (low, high), (value, error) = coordinate_bounds(prior), _physical(prior, mean, std)
+    metrics = moment_metrics(truth, mean, std)
+    metrics = metrics if is_traced(metrics) else jax.device_get(metrics)
+    return metrics._replace(rmse=metrics.rmse * (high - low), epsilon=(error / abs(value)).mean(0))
 
 
 def score(posterior: Posterior, theta: ArrayLike) -> Metrics:
@@ -113,9 +128,5 @@ def score(posterior: Posterior, theta: ArrayLike) -> Metrics:
 
     ``r``, ``rmse`` and ``chi2`` are in the prior's coordinate, and ``epsilon`` is in physical values.
     """
-    low, high = coordinate_bounds(posterior.layout.prior)
-    tables = (x.reshape(-1, len(low)) for x in (_truth(posterior, theta), *_unit_moments(posterior)))
-    metrics = jax.device_get(moment_metrics(*tables))
-    mean, std = physical_moments(posterior)
-    epsilon = (std / np.abs(mean)).reshape(-1, len(low)).mean(0)
-    return metrics._replace(rmse=metrics.rmse * (high - low), epsilon=epsilon)
+    tables = _truth(posterior, theta), *_unit_moments(posterior)
+    return unit_metrics(posterior.layout.prior, *(x.reshape(-1, x.shape[-1]) for x in tables))

@@ -61,6 +61,7 @@ def plot_recovery(
     names: Sequence[str] | None = None,
     *,
     title: str = "Posterior mean ± 1σ against the truth",
+    residuals: bool = False,
 ) -> Figure:
     """Posteriors against ``(n, parameters)`` true values, a panel for each name; flagged ones in orange."""
     prior, metrics = posterior.layout.prior, score(posterior, theta)
@@ -72,7 +73,7 @@ def plot_recovery(
         for x in (to_coordinate(prior, theta), posterior.mean, posterior.std, posterior.flagged)
     )
     colours, (low, high) = np.where(flagged, ORANGE, BLUE), coordinate_bounds(prior)
-    figure, axes = panels(len(names), 7, (2.4, 2.4), title, posterior.layout)
+    figure, axes = panels(len(names), 7, (2.5, 2.9 if residuals else 2.4), title, posterior.layout)
     for ax, name in zip(axes, names, strict=True):
         i = prior.names.index(name)
         ax.vlines(
@@ -85,8 +86,15 @@ def plot_recovery(
             xlim=(low[i], high[i]), ylim=(low[i], high[i]), xlabel=f"True {label}", ylabel=f"Inferred {label}"
         )
         ax.locator_params(nbins=4)
+        if residuals:
+            strip = ax.inset_axes((0, -0.3, 1, 0.3), sharex=ax, xlabel=ax.get_xlabel(), ylabel="Δ")
+            strip.scatter(truth[:, i], mean[:, i] - truth[:, i], s=3, c=colours, lw=0)
+            strip.axhline(0, color="black", lw=0.8)
+            strip.tick_params(direction="in", labelsize=8)
+            ax.set_xlabel("")
+            ax.tick_params(labelbottom=False)
         ax.set_title(
-            rf"$r$ {metrics.r[i]:.2f}  RMSE {metrics.rmse[i]:.2g}  "
+            rf"$r$ {metrics.r[i]:.3f}  RMSE {metrics.rmse[i]:.2g}  "
             rf"$\epsilon$ {metrics.epsilon[i]:.2f}  $\chi^2$ {metrics.chi2[i]:.2f}",
             fontsize=7.5,
         )

@@ -59,6 +59,7 @@ _PARAMETERS = {
     "BlackHoleRadiativeEfficiency": "BH5",
     "QuasarThreshold": "Q1",
     "QuasarThresholdPower": "Q2",
+    "M200c": r"$M_\mathrm{200c}$",
 }
 
 

@@ -17,10 +17,10 @@ from cluster_infer.emulator.model import Emulator, Errors, Groups, Scatter
 from cluster_infer.parameters import Prior
 from cluster_infer.suites.suite import Layout, Suite, log_profiles
 
-__all__ = ["cached_emulator", "fingerprint"]
+__all__ = ["cached_emulator"]
 
 
-def fingerprint(*parts: object) -> str:
+def _fingerprint(*parts: object) -> str:
     """A hash of arrays, by their shapes and values, and of anything else by its ``repr``."""
     digest = hashlib.sha256()
     for part in parts:
@@ -41,7 +41,7 @@ def cached_emulator(suite: Suite, recipe: str = "default", *, progress: bool = F
         path.read_text("utf-8") for path in sorted(Path(cluster_infer.emulator.__file__).parent.glob("*.py"))
     ]
     data = suite.theta, suite.log_mass, log_profiles(suite), suite.seeds, suite.islands, suite.layout
-    name = fingerprint(*data, recipe, jax.dtypes.canonicalize_dtype(float), code)
+    name = _fingerprint(*data, recipe, jax.dtypes.canonicalize_dtype(float), code)
     folder = Path(os.environ.get("CLUSTER_INFER_CACHE") or pooch.os_cache("cluster-infer")).expanduser()
     path = folder / "emulators" / f"{recipe}-{name}.h5"
     with suppress(OSError, ValueError):  # Absent or damaged.

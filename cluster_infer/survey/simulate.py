@@ -2,7 +2,7 @@
 
 import math
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,21 +13,37 @@ from cluster_infer.emulator.model import Emulator
 from cluster_infer.emulator.predict import (
     Profiles,
     as_points,
-    component_errors,
-    draw_error,
     fits_precision,
     in_order,
     map_points,
     name_profiles,
     to_linear,
 )
+from cluster_infer.emulator.process import component_errors, draw_error
 from cluster_infer.suites.suite import Layout
 from cluster_infer.survey.stacking import draw_stack, uniforms_needed
 from cluster_infer.survey.survey import Survey, observed_bins, per_bin
 
-__all__ = ["check_count", "check_errors", "measure", "normals_needed", "simulate", "simulate_logs"]
+__all__ = [
+    "Draws",
+    "check_count",
+    "check_errors",
+    "compose",
+    "measure",
+    "normals_needed",
+    "simulate",
+    "simulate_logs",
+]
 
 _CHUNK = 256
+
+
+class Draws(NamedTuple):
+    """The random numbers of each row: for ``draw_stack``, for ``draw_error`` and for :func:`measure`."""
+
+    members: Any
+    emulator: Any
+    survey: Any
 
 
 def check_count(n_halos: Any) -> None:
@@ -78,6 +94,20 @@ def measure(
     return jnp.where(observed_bins(survey, layout)[None], logs, jnp.nan), factor
 
 
+def compose(
+    emulator: Emulator,
+    survey: Survey,
+    theta: jax.Array,
+    log_mass: jax.Array,
+    n_halos: jax.Array,
+    draws: Draws,
+) -> tuple[jax.Array, jax.Array]:
+    """Stack the haloes, add the emulator's error and :func:`measure` the sum, for one chunk of rows."""
+    logs = draw_stack(draws.members, emulator, survey, theta, log_mass, n_halos)
+    logs += draw_error(draws.emulator, emulator, component_errors(emulator, theta, log_mass))
+    return measure(draws.survey, emulator.layout, survey, jnp.where(n_halos[:, None] >= 1, logs, jnp.nan))
+
+
 def _observe(emulator: Emulator, survey: Survey, logs: Any, factors: Any) -> Profiles:
     layout, observed = emulator.layout, observed_bins(survey, emulator.layout)
     values = to_linear(emulator, name_profiles(emulator, logs))
@@ -111,11 +141,9 @@ def simulate_logs(
         normals = jax.lax.optimization_barrier(
             math.sqrt(2) * jax.lax.erf_inv(2 * uniforms[:, sizes[0] :] - 1)
         )
-        logs = draw_stack(uniforms[:, : sizes[0]], emulator, survey, theta, log_mass, n_halos)
-        logs += draw_error(normals[:, : layout.bins], emulator, component_errors(emulator, theta, log_mass))
-        measured = measure(
-            normals[:, layout.bins :], layout, survey, jnp.where(n_halos[:, None] >= 1, logs, jnp.nan)
-        )
+        errors = jnp.matmul(normals[:, : layout.bins], emulator.scatter.coupling, precision="highest")
+        draws = Draws(uniforms[:, : sizes[0]], errors, normals[:, layout.bins :])
+        measured = compose(emulator, survey, theta, log_mass, n_halos, draws)
         return _observe(emulator, survey, *measured) if linear else measured
 
     shape = jnp.broadcast_shapes(theta.shape[:-1], log_mass.shape, n_halos.shape)

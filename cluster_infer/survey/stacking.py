@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from cluster_infer.emulator.model import Emulator
-from cluster_infer.emulator.predict import central_logs
+from cluster_infer.emulator.process import central_logs
 from cluster_infer.emulator.scatter import draw_residuals, mass_rank, pool_size
 from cluster_infer.suites.suite import MASS_RANGE
 from cluster_infer.survey.survey import Survey

@@ -1,0 +1,154 @@
+"""Train and score many variants of a moment network in one compiled call."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from cluster_infer.common.moments import Metrics
+from cluster_infer.common.training import check_losses, init_training
+from cluster_infer.inference.mlp import MomentMLP, Training, inside_box
+from cluster_infer.inference.posterior import unit_metrics
+from cluster_infer.parameters import Prior, coordinate_bounds
+from cluster_infer.studies.learner import Learner, Rates, rates_of
+from cluster_infer.studies.variants import Plan, Table, Variant, join_tables, plan_variants
+from cluster_infer.studies.whitening import view_data
+
+__all__ = ["ABLATION_TRAINING", "Ablation", "ablate", "build_learner"]
+
+ABLATION_TRAINING = Training(layers=2, width=256, epochs=12, learning_rate=7e-3, weight_decay=0.5)
+
+
+class Ablation(NamedTuple):
+    """The results, each as ``{variant: {test: ...}}`` but for ``history``.
+
+    Attributes:
+        metrics: Of each parameter.
+        mean: ``(rows, parameters)`` in the prior's coordinate.
+        std: Likewise.
+        history: ``{variant: (epochs, 2)}`` training and validation loss.
+    """
+
+    metrics: dict[str, dict[str, Metrics]]
+    mean: dict[str, dict[str, np.ndarray]]
+    std: dict[str, dict[str, np.ndarray]]
+    history: dict[str, np.ndarray]
+
+
+def build_learner(prior: Prior, train: Table, validation: Table, training: Training) -> Learner:
+    """The shapes of a run on these tables."""
+    module = MomentMLP(len(prior.names), training.layers, training.width)
+    return Learner(module, training.epochs, len(train[0]), len(validation[0]), training.batch_size)
+
+
+def run_variant(
+    prior: Prior,
+    learner: Learner,
+    tests: tuple[int, ...],
+    key: jax.Array,
+    logs: jax.Array,
+    unit: jax.Array,
+    rates: Rates,
+    plan: Plan,
+) -> Any:
+    """Scale, train and score one variant; ``tests`` are the lengths of the test tables."""
+    key_noise, key_steps = jax.random.split(key)
+    view = view_data(key_noise, logs, unit, plan, learner.train, learner.validation)
+
+    def epoch(state: Any, numbered: tuple[jax.Array, jax.Array]) -> Any:
+        key = jax.random.fold_in(jax.random.fold_in(key_steps, plan.seed), numbered[0])
+        return learner.epoch(key, state, view, unit, plan.size, numbered[1], rates)
+
+    state = init_training(plan.params, learner.optimizer(rates))
+    state, history = jax.lax.scan(epoch, state, (jnp.arange(learner.epochs), plan.shifts))
+
+    rest = slice(learner.train_rows, None)
+    mean, std = learner.moments(state.best_params, view._replace(features=view.features[rest]))
+    # Far from its training data a network's error bar can collapse; none is let below the validation set's.
+    mean, std = inside_box(mean, jnp.maximum(std, std[: learner.validation_rows].min(0, keepdims=True)))
+    edges = np.cumsum([learner.validation_rows, *tests[:-1]])
+    (held, *scored) = zip(*(jnp.split(x, edges) for x in (unit[rest], mean, std)), strict=True)
+    # A network's error bars are those of its training rows; the validation rows tell how far short they fall.
+    widening = jnp.sqrt(jnp.mean(((held[0] - held[1]) / held[2]) ** 2, axis=0, keepdims=True))
+    results = [
+        (unit_metrics(prior, truth, mean, widening * std), mean, widening * std)
+        for truth, mean, std in scored
+    ]
+    return results, jnp.stack(history, axis=1)
+
+
+@partial(jax.jit, static_argnums=(0, 1, 2))
+def _run_all(
+    prior: Prior,
+    learner: Learner,
+    tests: tuple[int, ...],
+    key: jax.Array,
+    logs: jax.Array,
+    unit: jax.Array,
+    rates: Rates,
+    plans: Plan,
+) -> Any:
+    """``plans`` has the leading axes ``(rounds, variants at once)``."""
+    return jax.lax.map(jax.vmap(partial(run_variant, prior, learner, tests, key, logs, unit, rates)), plans)
+
+
+def _rounds(count: int, each: int, memory: float) -> np.ndarray:
+    """``(rounds, at once)`` numbers of the variants; the last is repeated to fill the last round."""
+    rounds = -(-count // max(int(memory // each), 1))
+    return np.minimum(np.arange(rounds * -(-count // rounds)), count - 1).reshape(rounds, -1)
+
+
+def ablate(
+    key: jax.Array,
+    prior: Prior,
+    variants: Mapping[str, Variant],
+    train: Table,
+    validation: Table,
+    tests: Mapping[str, Table],
+    training: Training = ABLATION_TRAINING,
+    *,
+    memory: float = 2e9,
+) -> Ablation:
+    """Train a network for each variant and score it on each test table, in one jitted, vmapped call.
+
+    Each variant has its own input scaling and weights, and gives what it would give alone. The validation
+    table chooses each one's ridge and best epoch and sets the scale of its error bars;
+    the tests touch nothing.
+
+    Args:
+        key: A JAX random key.
+        prior: The box of the parameters.
+        variants: ``{label: Variant}``.
+        train: The training rows, in random order.
+        validation: Other rows from the same source.
+        tests: ``{label: Table}`` with the same bins.
+        training: The networks' size and schedule; ``simulations`` is not used.
+        memory: Bytes of working memory. Variants that do not fit at once run in turn, within the same call.
+    """
+    if not isinstance(tests, Mapping) or not tests:
+        raise ValueError("tests must be {label: Table}, with at least one table")
+    tables = {"training": train, "validation": validation} | {
+        f"test {name!r}": x for name, x in tests.items()
+    }
+    logs, unit = join_tables(prior, tables)
+    learner = build_learner(prior, train, validation, training)
+    plans = plan_variants(key, variants, logs, learner.train_rows, learner.module, training)
+    widths = 3 * len(plans[0].columns) + 3 * len(prior.names) + training.width
+    rounds = _rounds(len(plans), 4 * len(logs) * widths, memory)
+    stacked = jax.tree.map(lambda *leaves: np.stack(leaves)[rounds], *plans)
+    lengths = tuple(len(table[0]) for table in tests.values())
+    output = jax.device_get(_run_all(prior, learner, lengths, key, logs, unit, rates_of(training), stacked))
+
+    low, high = coordinate_bounds(prior)
+    ablation = Ablation({}, {}, {}, {})
+    for i, label in enumerate(variants):
+        results, history = jax.tree.map(lambda x, i=i: x[np.unravel_index(i, rounds.shape)], output)
+        check_losses(history, f"the loss of {label!r}")
+        metrics, means, stds = (dict(zip(tests, part, strict=True)) for part in zip(*results, strict=True))
+        ablation.metrics[label], ablation.history[label] = metrics, history
+        ablation.mean[label] = {name: low + (high - low) * mean for name, mean in means.items()}
+        ablation.std[label] = {name: (high - low) * std for name, std in stds.items()}
+    return ablation

@@ -1,0 +1,103 @@
+"""The studies by name, and their sizes."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+
+from cluster_infer.emulator.fit import check_recipe
+from cluster_infer.inference.mlp import Training
+from cluster_infer.studies import beyond, paper
+from cluster_infer.studies.ablation import ABLATION_TRAINING
+from cluster_infer.studies.integrated import integrated
+from cluster_infer.studies.study import Setup, Study
+from cluster_infer.suites.suite import Suite
+
+__all__ = ["STUDIES", "make_setup", "run_study"]
+
+_MIN_POINTS, _MAX_POINTS, _FULL_EPOCHS = 500, 1_000_000, 1000
+
+
+class _Entry(NamedTuple):
+    """``full`` is the paper's number of points; ``recipe`` is set for a study that has only one."""
+
+    run: Callable[[Setup], Study]
+    points: int = 30_000
+    full: int = 30_000
+    epochs: int = ABLATION_TRAINING.epochs
+    recipe: str | None = None
+    training: Training = ABLATION_TRAINING
+
+
+STUDIES = {
+    "headline": _Entry(paper.headline, 100_000, 300_000, 30),
+    "sensitivity": _Entry(paper.sensitivity),
+    "profile-types": _Entry(paper.profile_types, 100_000, 300_000),
+    "mass": _Entry(paper.mass, epochs=30),
+    "noise": _Entry(paper.noise, epochs=6),
+    "radial-cuts": _Entry(paper.radial_cuts),
+    "integrated": _Entry(integrated, full=300_000),
+    "training-size": _Entry(paper.training_size, 300_000, 300_000, 4),
+    "consistency": _Entry(paper.consistency),
+    "transfer": _Entry(beyond.transfer, recipe="both"),
+    "stack-size": _Entry(beyond.stack_size, 5000, 30_000, Training().epochs, "default", Training()),
+}
+
+
+def make_setup(
+    key: jax.Array,
+    name: str,
+    suite: Suite,
+    recipe: str | None,
+    full: bool,
+    points: int | None,
+    progress: bool,
+    **training: Any,
+) -> Setup:
+    """Check a study's arguments, before any long work, and fill in its defaults."""
+    if name not in STUDIES:
+        raise ValueError(f"there is no study {name!r}; choose from {', '.join(STUDIES)}")
+    entry = STUDIES[name]
+    if recipe is not None:
+        check_recipe(recipe)
+        if entry.recipe not in (None, recipe):
+            raise ValueError(
+                f"{name} always runs {'both recipes' if entry.recipe == 'both' else 'the default recipe'}"
+            )
+    points = (entry.full if full else entry.points) if points is None else points
+    if points != int(points) or not _MIN_POINTS <= points <= _MAX_POINTS:
+        raise ValueError(f"points must be a whole number from {_MIN_POINTS} to {_MAX_POINTS}, got {points}")
+    if suite.layout.signed:
+        raise ValueError(f"studies need positive profiles; use select to drop {list(suite.layout.signed)}")
+    epochs = _FULL_EPOCHS if full and entry.recipe is None else entry.epochs
+    schedule = dataclasses.replace(entry.training, **{"epochs": epochs} | training)
+    return Setup(key, name, suite, entry.recipe or recipe or "paper", int(points), schedule, progress)
+
+
+def run_study(
+    key: jax.Array,
+    name: str,
+    suite: Suite,
+    *,
+    recipe: str | None = None,
+    full: bool = False,
+    points: int | None = None,
+    progress: bool = False,
+    **training: Any,
+) -> Study:
+    """Run one experiment, from the suite to its scores. Fitted emulators are cached on disk.
+
+    Args:
+        key: A JAX random key.
+        name: ``headline``, ``sensitivity``, ``profile-types``, ``mass``, ``noise``, ``radial-cuts``,
+            ``integrated``, ``training-size``, ``consistency``, ``transfer`` or ``stack-size``.
+        suite: The simulations.
+        recipe: ``"paper"``, which the paper's studies run unless told otherwise, or ``"default"``.
+        full: Whether to use the paper's numbers of points and its 1,000 epochs.
+        points: Points of parameter space, of which 70% train; overrides ``full``.
+        progress: Whether to show bars.
+        training: Fields of ``Training`` to override, such as ``width=512``.
+    """
+    setup = make_setup(key, name, suite, recipe, full, points, progress, **training)
+    return STUDIES[name].run(setup)

@@ -1,0 +1,138 @@
+"""Hyperparameter search with Optuna, as in section 3.3 of Hernández-Martínez et al. 2024."""
+
+import dataclasses
+import math
+from functools import partial
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import optuna
+from optuna.storages.journal import JournalFileBackend, JournalStorage
+from optuna.trial import TrialState
+
+from cluster_infer.common.progress import track
+from cluster_infer.common.training import TrainState, init_training
+from cluster_infer.parameters import Prior
+from cluster_infer.studies.ablation import ABLATION_TRAINING, build_learner
+from cluster_infer.studies.learner import Learner, Rates
+from cluster_infer.studies.variants import Table, Variant, join_tables, plan_variants
+from cluster_infer.studies.whitening import view_data
+
+__all__ = ["search_training"]
+
+# Only these two change the compiled code, so a whole search compiles its training at most nine times.
+_LAYERS, _WIDTHS = (1, 2, 3), (128, 256, 512)
+_FINISHED = (TrialState.COMPLETE, TrialState.PRUNED)
+
+
+def _start(learner: Learner, params: Any) -> TrainState:
+    """The first state, in NumPy: it is all zeros but for the weights, and not worth a compilation."""
+    shapes = jax.eval_shape(lambda: init_training(params, learner.optimizer(Rates(1.0, 1.0, None))))
+    blank = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes.opt_state)
+    return TrainState(params, blank, params, np.float32(np.inf))  # type: ignore[arg-type]
+
+
+_epoch = jax.jit(Learner.epoch, static_argnums=0)
+
+
+def _open(storage: str | PathLike[str] | None, problem: list[float], epochs: int) -> optuna.Study:
+    journal = None
+    if storage is not None:
+        path = Path(storage).expanduser()
+        if path.exists() and (path.is_dir() or not b'{"op_code":'.startswith(path.read_bytes()[:11])):
+            raise ValueError(f"{path} is not the journal of a search; give a new file")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        journal = JournalStorage(JournalFileBackend(str(path)))
+    study = optuna.create_study(
+        storage=journal,
+        study_name="training",
+        load_if_exists=True,
+        # Unseeded, or a resumed search and each further worker would repeat the same trials.
+        sampler=optuna.samplers.TPESampler(constant_liar=True),
+        pruner=optuna.pruners.MedianPruner(n_startup_trials=5, n_warmup_steps=epochs // 3),
+    )
+    # With a tolerance, since the emulators of workers on different machines differ by rounding.
+    known = study.user_attrs.get("problem", problem)
+    if len(known) != len(problem) or not np.allclose(known, problem, rtol=0, atol=2e-3):
+        raise ValueError(
+            f"{storage} holds a search of other data or settings; give a new file, or the same inputs"
+        )
+    study.set_user_attr("problem", problem)
+    return study
+
+
+def search_training(
+    key: jax.Array,
+    prior: Prior,
+    train: Table,
+    validation: Table,
+    *,
+    trials: int = 50,
+    epochs: int = ABLATION_TRAINING.epochs,
+    storage: str | PathLike[str] | None = None,
+    progress: bool = False,
+) -> optuna.Study:
+    """Minimise the validation loss over layers, width, learning rate, weight decay and dropout, by TPE.
+
+    A trial that falls behind the median is pruned. Give ``best_params`` of the result to ``Training`` or
+    to ``run_study``.
+
+    Args:
+        key: A JAX random key, for the first weights and the batches.
+        prior: The box of the parameters.
+        train: As for ``ablate``, as is ``validation``.
+        trials: The search ends when so many have finished, counting those of earlier runs and other workers.
+        epochs: Of each trial.
+        storage: A journal file. With the same file and inputs, a killed search resumes and several
+            processes share the work.
+        progress: Whether to show a bar.
+    """
+    if trials < 1:
+        raise ValueError(f"trials must be at least 1, got {trials}")
+    base = dataclasses.replace(ABLATION_TRAINING, epochs=epochs)
+    logs, unit = join_tables(prior, {"training": train, "validation": validation})
+    shapes, variants = build_learner(prior, train, validation, base), {"search": Variant()}
+    (plan,) = plan_variants(key, variants, logs, shapes.train_rows, shapes.module, base)
+    moments = [*logs.mean(0, dtype=float), *logs.std(0, dtype=float), *unit.mean(0, dtype=float)]
+    study = _open(storage, [shapes.train_rows, shapes.validation_rows, epochs, *moments], epochs)
+    view = jax.jit(partial(view_data, train=shapes.train, validation=shapes.validation))(
+        key, logs, unit, plan
+    )
+    unit = jax.device_put(unit)
+
+    def objective(trial: optuna.Trial) -> float:
+        training = dataclasses.replace(
+            base,
+            layers=trial.suggest_categorical("layers", _LAYERS),
+            width=trial.suggest_categorical("width", _WIDTHS),
+            learning_rate=trial.suggest_float("learning_rate", 3e-4, 2e-2, log=True),
+            weight_decay=trial.suggest_float("weight_decay", 1e-3, 3, log=True),
+            dropout=trial.suggest_float("dropout", 1e-4, 0.3, log=True),
+        )
+        learner = build_learner(prior, train, validation, training)
+        (plan,) = plan_variants(key, variants, logs, learner.train_rows, learner.module, training)
+        state, rates = (
+            _start(learner, plan.params),
+            Rates(training.learning_rate, training.weight_decay, training.dropout),
+        )
+        for number, shifts in enumerate(plan.shifts):
+            state, info = _epoch(
+                learner, jax.random.fold_in(key, number), state, view, unit, plan.size, shifts, rates
+            )
+            if not math.isfinite(loss := float(info.validation_loss)):
+                raise optuna.TrialPruned
+            trial.report(loss, number)
+            if trial.should_prune():
+                raise optuna.TrialPruned
+        return float(state.best_loss)
+
+    def remaining() -> int:
+        return trials - len(study.get_trials(deepcopy=False, states=_FINISHED))
+
+    for _ in track(range(remaining()), "Searching", show=progress):
+        if remaining() > 0:
+            study.optimize(objective, n_trials=1)
+    return study
