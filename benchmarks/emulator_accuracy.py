@@ -53,9 +53,15 @@ if __name__ == "__main__":
     parser.add_argument(
         "--split", type=int, help="seed of other folds; CARPoolGP's figures stay those of the default"
     )
+    parser.add_argument("--paper", action="store_true", help="only the error of the per-bin emulator")
+    options = parser.parse_args()
     header(__doc__)
     suite = ci.load_suite("zoomgz")
-    folds = ci.island_folds(suite, seed=parser.parse_args().split)
+    folds = ci.island_folds(suite, seed=options.split)
     print("Types:", *suite.layout.names)
-    errors(suite, folds)
-    coverage(suite, folds)
+    if options.paper:
+        error = ci.cross_validate(suite, folds, recipe="paper").mean_absolute_error
+        print(f"Mean absolute error in dex: {listed(error.values(), 4)}; CARPoolGP {listed(CARPOOLGP, 4)}")
+    else:
+        errors(suite, folds)
+        coverage(suite, folds)

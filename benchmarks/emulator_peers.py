@@ -54,7 +54,6 @@ def plain_tinygp(suite, bins):
         targets = standardised(logs)[0].T[bins]
         jax.block_until_ready(fit(targets[0], 2))
         seconds, fits = zip(*(timed(fit, y, STEPS) for y in targets), strict=True)
-        # CARPoolGP's prediction returns the full covariance, as `condition` does. The mean alone is cheaper.
         condition = jax.jit(
             lambda p, y, x: (lambda gp: (gp.loc, gp.covariance))(process(p).condition(y, x).gp)
         )

@@ -55,7 +55,8 @@ def calibration(suite, theta, log_mass):
         print(f"{statistic}: the best constrained are", *np.array(suite.prior.names)[best])
         for count, posterior, std in zip(COUNTS, posteriors, stds, strict=True):
             chi2 = ci.score(posterior, theta).chi2
-            figure = f"{listed(chi2[best])}; all 28: {chi2.min():.2f} to {chi2.max():.2f}; std {listed(std[best], 3)}"
+            figure = f"{listed(chi2[best])}; all 28: {chi2.min():.2f} to {chi2.max():.2f}"
+            figure += f"; std {listed(std[best], 3)}"
             verdict(f"mock chi2, N = {count} (0.6 to 1.5)", figure, (np.abs(chi2[best] - 1.05) <= 0.45).all())
         shrinks = (np.diff(stds, axis=0) < 0).all(0)
         verdict("their error bars shrink with N", f"{shrinks[best].sum()} of 5", shrinks[best].all())

@@ -54,7 +54,7 @@ def plain_epochs(train, validation, test, epochs):
 
 
 def npe_rounds(train, test, cap):
-    """Train sbi's default NPE for about `cap` seconds; yield the seconds so far and the test r now and then."""
+    """Train sbi's default NPE for about `cap` seconds; every 20 epochs, yield the seconds and the test r."""
     from sbi.inference import NPE
     from sbi.utils import BoxUniform
 

@@ -37,6 +37,7 @@ def run_folds(suite, folds, seed):
             "temperature": 1.16e7 * held.profiles["temperature"]
         }
         views["density x 100"] = held.profiles | {"gas_density": 100 * held.profiles["gas_density"]}
+        views["X-ray alone, per square arcminute"] = {"xray": 8.46e-8 * held.profiles["xray"]}
         for label, profiles in views.items():
             cases.setdefault(label, []).append((ci.infer(network, profiles, held.log_mass, 1), held.theta))
         stacks = ci.stack_islands(held, SURVEY)
@@ -49,9 +50,8 @@ def report(names, cases):
     scores = {label: ci.score(*case) for label, case in cases.items()}
     haloes, stacks = scores["haloes"], scores["stacks"]
     main, uneven = [names.index(name) for name in MAIN], np.array(names) == UNEVEN
-    print(
-        f"{len(cases['haloes'][1])} haloes (r, chi2, within 1 sigma); {len(cases['stacks'][1])} stacks (r, chi2)"
-    )
+    counts = [len(cases[label][1]) for label in ("haloes", "stacks")]
+    print("{} haloes (r, chi2, within 1 sigma); {} stacks (r, chi2)".format(*counts))
     for name, *row in zip(
         names, haloes.r, haloes.chi2, haloes.coverage68, stacks.r, stacks.chi2, strict=True
     ):
@@ -78,10 +78,15 @@ def report(names, cases):
         (np.abs(stacks.chi2[main] - 1.05) <= 0.45).all(),
     )
     for label in ("X-ray and y only", "30 to 1,000 kpc only"):
-        print(
-            f"{label}: mean r {scores[label].r.mean():.3f}; r {listed(scores[label].r[main])}; chi2 {listed(scores[label].chi2[main])}"
-        )
-    for label in ("haloes", "stacks", "temperature in kelvin", "density x 100"):
+        r, chi2 = scores[label].r, scores[label].chi2
+        print(f"{label}: mean r {r.mean():.3f}; r {listed(r[main])}; chi2 {listed(chi2[main])}")
+    for label in (
+        "haloes",
+        "stacks",
+        "temperature in kelvin",
+        "density x 100",
+        "X-ray alone, per square arcminute",
+    ):
         print(f"Flagged, {label}: {cases[label][0].flagged.mean():.1%}")
 
 

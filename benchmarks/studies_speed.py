@@ -15,8 +15,8 @@ import cluster_infer as ci
 from cluster_infer.studies.catalogue import make_setup
 from cluster_infer.studies.paper import NOISE_VARIANTS, radial_variants
 
-# The shortest schedule tried whose validation r all exceed 0.90.
-QUICK = ci.Training(layers=1, width=128, epochs=1, learning_rate=1e-2, weight_decay=0.1)
+# A network sized for this goal, and not for the best r.
+QUICK = ci.Training(layers=1, width=128, epochs=3, learning_rate=1e-2, weight_decay=0.1)
 MAX_EPOCHS, SAME_R = 200, 0.003
 PRIOR = ci.load_suite("zoomgz").prior
 
@@ -77,7 +77,7 @@ def first_accuracy():
     list(plain_epochs(train, validation, test, 1))  # PyTorch's own first-call costs are not counted.
     peers = (
         ("plain PyTorch", 3, plain_epochs(train, validation, test, MAX_EPOCHS)),
-        ("sbi's NPE", 10, npe_rounds(train, test, 90)),
+        ("sbi's NPE", 10, npe_rounds(train, test, 120)),
     )
     for name, target, progress in peers:
         seconds, r, reached = until(progress, lambda r: r.min() > 0.9)
@@ -98,9 +98,8 @@ def ablations():
                     lambda r, own=own: r.mean() > own - SAME_R,
                 )
             )
-        print(
-            f"{name}: our mean r {listed(np.mean(scores, axis=1), 3)}; PyTorch's {listed([r.mean() for _, r, _ in runs], 3)}"
-        )
+        print(f"{name}: our mean r {listed(np.mean(scores, axis=1), 3)}")
+        print(f"{name}: PyTorch's {listed([r.mean() for _, r, _ in runs], 3)}")
         against(
             f"{name} against a PyTorch loop",
             2,

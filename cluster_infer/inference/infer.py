@@ -99,7 +99,7 @@ def _infer(network: Network, logs: jax.Array, log_mass: jax.Array, n_halos: jax.
             for x, prior in ((mean, 0.5), (std, PRIOR_STD))
         )
         beyond = (log_mass < network.mass_range[0]) | (log_mass > network.mass_range[1])
-        flagged = is_novel(network.novelty, compressed, n_halos) | beyond | empty | ~valid
+        flagged = is_novel(network.layout, network.novelty, compressed, n_halos) | beyond | empty | ~valid
         return Posterior(low + (high - low) * mean, (high - low) * std, flagged, network.layout)
 
     shape = log_mass.shape

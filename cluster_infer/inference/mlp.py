@@ -148,11 +148,13 @@ def _decays(path: Any, _: Any) -> bool:
     return path[-1].key == "kernel" and not path[-2].key.startswith("gain")
 
 
-def build_optimizer(steps: int, learning_rate: Any, weight_decay: Any) -> optax.GradientTransformation:
-    """AdamW with a short warm-up and a cosine decay; the two rates may be traced."""
+def build_optimizer(
+    steps: int, learning_rate: Any, weight_decay: Any, pace: Any = 1
+) -> optax.GradientTransformation:
+    """AdamW with a warm-up and a cosine decay over ``steps / pace``; all but ``steps`` may be traced."""
     shape = optax.warmup_cosine_decay_schedule(0.05, 1.0, max(steps // 20, 1), max(steps, 2))
     return optax.adamw(
-        lambda step: learning_rate * shape(step),
+        lambda step: learning_rate * shape(pace * step),
         b2=0.99,
         weight_decay=weight_decay,
         mask=lambda params: jax.tree_util.tree_map_with_path(_decays, params),

@@ -24,6 +24,7 @@ from cluster_infer.inference.examples import (
 from cluster_infer.inference.features import Scaling, context, fit_scaling, network_input
 from cluster_infer.inference.mlp import MomentMLP, Training, balanced_loss, build_optimizer, init_params
 from cluster_infer.inference.novelty import Novelty, fit_novelty
+from cluster_infer.suites.grids import check_no_leak
 from cluster_infer.suites.suite import Layout
 from cluster_infer.survey.simulate import check_errors
 from cluster_infer.survey.survey import Survey, observed_bins
@@ -126,11 +127,7 @@ def _check(emulator: Emulator, survey: Survey, training: Training) -> None:
     check_errors(emulator)
     layout = emulator.layout
     observed_bins(survey, layout)
-    if layout.radius_unit in ("r200c", "r500c"):
-        raise ValueError(
-            f"radii scaled by each halo's true {layout.radius_unit} carry its h, which no observer knows: "
-            "train on the suite in kpc, or resample it with one assumed h"
-        )
+    check_no_leak(layout)
     if training.simulations * layout.bins > _MAX_VALUES:
         raise ValueError(
             f"simulations x bins may be at most {_MAX_VALUES:.0e}, got {training.simulations} x {layout.bins}"
@@ -171,7 +168,7 @@ def train_network(
     complete = view(plain._replace(observed=np.ones_like(draws.observed)))
     lightest, heaviest = usual_masses(emulator).astype("f4")
     usual = (held.log_mass >= lightest) & (held.log_mass <= heaviest)
-    novelty = fit_novelty(*(np.asarray(x)[usual] for x in (complete, view(plain), held.n_halos)))
+    novelty = fit_novelty(layout, *(np.asarray(x)[usual] for x in (complete, view(plain), held.n_halos)))
 
     params = init_params(rng, _module(layout, training), 2 * layout.bins, 4)
     epoch = partial(

@@ -7,10 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from cluster_infer.suites.suite import Layout
+
 __all__ = ["Novelty", "fit_novelty", "is_novel"]
 
 _FACTORS = 12
-_FALSE_ALARMS = 0.01
+_FALSE_ALARMS = 0.003
+# Each side of each type's level is limited this far beyond this tail of the simulated ones.
+_LEVEL_TAIL, _LEVEL_MARGIN = 0.003, 1.1
 # Single haloes, small stacks and large stacks each have their own threshold.
 _COUNT_EDGES = np.array([1.5, 9.5])
 
@@ -24,11 +28,14 @@ class Novelty:
         loadings: ``(bins, factors)``.
         variance: ``(bins,)`` left over in each bin.
         thresholds: ``(3,)`` for 1 halo, 2 to 9, and 10 or more.
+        levels: ``(2, types)`` lowest and highest mean of a type's observed bins. The distance alone would
+            miss a change of unit, which moves a whole type along one factor.
     """
 
     loadings: Any
     variance: Any
     thresholds: Any
+    levels: Any
 
 
 def _distance(xp: Any, loadings: Any, variance: Any, compressed: Any) -> Any:
@@ -43,7 +50,13 @@ def _distance(xp: Any, loadings: Any, variance: Any, compressed: Any) -> Any:
     return misfit / (observed.sum(1) + 4)
 
 
-def fit_novelty(complete: np.ndarray, gappy: np.ndarray, n_halos: np.ndarray) -> Novelty:
+def _levels(xp: Any, layout: Layout, compressed: Any) -> Any:
+    """``(rows, types)`` mean of each type's observed bins, shrunk towards zero if they are few."""
+    types = np.repeat(np.eye(len(layout.names), dtype="f4"), list(map(len, layout.radii)), axis=0)
+    return xp.nan_to_num(compressed) @ types / (~xp.isnan(compressed) @ types + 1)
+
+
+def fit_novelty(layout: Layout, complete: np.ndarray, gappy: np.ndarray, n_halos: np.ndarray) -> Novelty:
     """Fit to ``(rows, bins)`` compressed stacks, and set the thresholds on the same with missing bins."""
     values = np.nan_to_num(complete).astype(float)
     covariance = values.T @ values / len(values)
@@ -55,11 +68,14 @@ def fit_novelty(complete: np.ndarray, gappy: np.ndarray, n_halos: np.ndarray) ->
     thresholds = [
         np.quantile(distance[classes == i], 1 - _FALSE_ALARMS) for i in range(len(_COUNT_EDGES) + 1)
     ]
-    return Novelty(*(np.asarray(x, "f4") for x in (loadings, variance, thresholds)))
+    limits = _LEVEL_MARGIN * np.quantile(_levels(np, layout, gappy), [_LEVEL_TAIL, 1 - _LEVEL_TAIL], axis=0)
+    return Novelty(*(np.asarray(x, "f4") for x in (loadings, variance, thresholds, limits)))
 
 
-def is_novel(novelty: Novelty, compressed: jax.Array, n_halos: jax.Array) -> jax.Array:
-    """``(rows,)`` whether a stack lies farther out than all but 1% of the simulated ones."""
+def is_novel(layout: Layout, novelty: Novelty, compressed: jax.Array, n_halos: jax.Array) -> jax.Array:
+    """``(rows,)`` whether a stack lies farther out than nearly all of the simulated ones."""
     with jax.default_matmul_precision("highest"):
         distance = _distance(jnp, novelty.loadings, novelty.variance, compressed)
-    return distance > novelty.thresholds[(n_halos[:, None] > _COUNT_EDGES[None, :]).sum(1)]
+        levels = _levels(jnp, layout, compressed)
+    shifted = ((levels < novelty.levels[:1]) | (levels > novelty.levels[1:])).any(1)
+    return shifted | (distance > novelty.thresholds[(n_halos[:, None] > _COUNT_EDGES[None, :]).sum(1)])

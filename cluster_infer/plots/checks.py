@@ -87,17 +87,17 @@ def plot_recovery(
         )
         ax.locator_params(nbins=4)
         if residuals:
-            strip = ax.inset_axes((0, -0.3, 1, 0.3), sharex=ax, xlabel=ax.get_xlabel(), ylabel="Δ")
+            strip = ax.inset_axes((0, -0.36, 1, 0.28), sharex=ax, xlabel=ax.get_xlabel(), ylabel="Δ")
             strip.scatter(truth[:, i], mean[:, i] - truth[:, i], s=3, c=colours, lw=0)
             strip.axhline(0, color="black", lw=0.8)
             strip.tick_params(direction="in", labelsize=8)
             ax.set_xlabel("")
             ax.tick_params(labelbottom=False)
-        ax.set_title(
-            rf"$r$ {metrics.r[i]:.3f}  RMSE {metrics.rmse[i]:.2g}  "
-            rf"$\epsilon$ {metrics.epsilon[i]:.2f}  $\chi^2$ {metrics.chi2[i]:.2f}",
-            fontsize=7.5,
-        )
+        box = {"facecolor": "white", "alpha": 0.75, "lw": 0, "pad": 1.5}
+        first = f"$r$ = {metrics.r[i]:.3f}\n$\\chi^2$ = {metrics.chi2[i]:.2f}"
+        second = f"RMSE = {metrics.rmse[i]:.3g}\n$\\epsilon$ = {metrics.epsilon[i]:.2f}"
+        ax.text(0.04, 0.96, first, va="top", transform=ax.transAxes, fontsize=8, bbox=box)
+        ax.text(0.96, 0.04, second, ha="right", transform=ax.transAxes, fontsize=8, bbox=box)
     return figure
 
 

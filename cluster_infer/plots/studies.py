@@ -60,6 +60,7 @@ def _radar(ax: Any, study: Study, labels: Sequence[str], colours: Any) -> None:
         ax.fill(angles, r, color=colour, alpha=0.12)
     ax.set_xticks(angles[:-1], map(parameter_label, names))
     ax.set(theta_offset=np.pi / 2, theta_direction=-1, ylim=(0, 1), rlabel_position=180 / len(names))
+    ax.tick_params(axis="x", pad=7)
     ax.grid(lw=0.4, alpha=0.6)
     ax.legend(frameon=False, fontsize=9, ncols=3, loc="upper center", bbox_to_anchor=(0.5, -0.07))
 
@@ -105,7 +106,7 @@ def _mass(study: Study) -> Figure:
     figure, axes = _panels(
         study, "Mass as one more unknown, scored in bins of mass", len(families), 2, (5.6, 3.4)
     )
-    centres = [10 ** np.mean([float(x) for x in label.split()[2::2]]) for label in bins]
+    centres = [np.mean([float(x) for x in label.split()[2::2]]) for label in bins]
     for ax, family in zip(axes, families, strict=True):
         for k, name in enumerate(name for name in names if _family(name) == family):
             r = [study.metrics[label].r[names.index(name)] for label in bins]
@@ -118,7 +119,7 @@ def _mass(study: Study) -> Figure:
                 lw=1.2,
                 label=parameter_label(name),
             )
-        ax.set(xscale="log", xlabel=r"Halo mass [$M_\odot$]", ylabel=_R, title=family)
+        ax.set(xlabel=r"$\log_{10}$ halo mass [$M_\odot$]", ylabel=_R, title=family)
         ax.legend(frameon=False, fontsize=8, loc="center left", bbox_to_anchor=(1, 0.5))
     return figure
 
@@ -174,7 +175,7 @@ def _stack_size(study: Study) -> Figure:
     counts = np.array([int(label.split()[2]) for label in study.metrics][:-1])
     errors = np.array([metrics.rmse for metrics in study.metrics.values()]) * math.sqrt(12) / (high - low)
     figure, (ax,) = _panels(
-        study, "More haloes stop helping: the emulator's error sets a floor", 1, 1, (8.5, 5)
+        study, "Constraints from simulated stacks at 10¹⁴ M☉, by the number of haloes", 1, 1, (8.5, 5)
     )
     ax.plot(counts, errors[:-1], color=GREY, lw=0.5, alpha=0.35)
     for i, colour in zip(np.argsort(errors[-2])[:6], COLOURS, strict=False):

@@ -62,7 +62,7 @@ def run_variant(
         key = jax.random.fold_in(jax.random.fold_in(key_steps, plan.seed), numbered[0])
         return learner.epoch(key, state, view, unit, plan.size, numbered[1], rates)
 
-    state = init_training(plan.params, learner.optimizer(rates))
+    state = init_training(plan.params, learner.optimizer(rates, plan.size))
     state, history = jax.lax.scan(epoch, state, (jnp.arange(learner.epochs), plan.shifts))
 
     rest = slice(learner.train_rows, None)

@@ -67,7 +67,10 @@ def _transfer(setup: Setup, recipe: str, halves: list[Suite]) -> dict[str, Metri
             {"all": Variant()}, train, validation, {label: case[0] for label, case in cases.items()}
         ).metrics["all"]
     # The network that users get, which takes the number of haloes too.
-    network, metrics = train_network(setup.key_for(5), own, SURVEY, progress=setup.progress), {}
+    network, metrics = (
+        train_network(setup.key_for(5), own, SURVEY, setup.network_training, progress=setup.progress),
+        {},
+    )
     for label, (table, n_halos) in cases.items():
         profiles = {name: 10 ** table.logs[:, bins].astype(float) for name, bins in own.layout.slices.items()}
         metrics[label] = _score(network, profiles, table.logs[:, -1], n_halos, table.theta)
@@ -88,7 +91,9 @@ def stack_size(setup: Setup) -> Study:
     emulator, theta, metrics = setup.emulator(), setup.draw(), {}
     exact = dataclasses.replace(SURVEY, floor=0, calibration=0)
     for survey, counts, note in ((SURVEY, _COUNTS, ""), (exact, _COUNTS[-1:], " without systematics")):
-        network = train_network(setup.key_for(5), emulator, survey, setup.training, progress=setup.progress)
+        network = train_network(
+            setup.key_for(5), emulator, survey, setup.network_training, progress=setup.progress
+        )
         for count in counts:
             stacks = simulate(setup.key_for(1), emulator, survey, theta, LOG_MASS, count)
             metrics[f"N = {count}{note}"] = _score(network, stacks, LOG_MASS, count, theta)

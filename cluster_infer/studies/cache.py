@@ -40,7 +40,9 @@ def cached_emulator(suite: Suite, recipe: str = "default", *, progress: bool = F
     code = [
         path.read_text("utf-8") for path in sorted(Path(cluster_infer.emulator.__file__).parent.glob("*.py"))
     ]
-    data = suite.theta, suite.log_mass, log_profiles(suite), suite.seeds, suite.islands, suite.layout
+    # Derived profiles differ in their last digits with the number of threads that projected them.
+    logs = log_profiles(suite).astype("f4")
+    data = suite.theta, suite.log_mass, logs, suite.seeds, suite.islands, suite.layout
     name = _fingerprint(*data, recipe, jax.dtypes.canonicalize_dtype(float), code)
     folder = Path(os.environ.get("CLUSTER_INFER_CACHE") or pooch.os_cache("cluster-infer")).expanduser()
     path = folder / "emulators" / f"{recipe}-{name}.h5"

@@ -12,6 +12,7 @@ from cluster_infer.studies import beyond, paper
 from cluster_infer.studies.ablation import ABLATION_TRAINING
 from cluster_infer.studies.integrated import integrated
 from cluster_infer.studies.study import Setup, Study
+from cluster_infer.suites.grids import check_no_leak
 from cluster_infer.suites.suite import Suite
 
 __all__ = ["STUDIES", "make_setup", "run_study"]
@@ -27,7 +28,6 @@ class _Entry(NamedTuple):
     full: int = 30_000
     epochs: int = ABLATION_TRAINING.epochs
     recipe: str | None = None
-    training: Training = ABLATION_TRAINING
 
 
 STUDIES = {
@@ -41,7 +41,7 @@ STUDIES = {
     "training-size": _Entry(paper.training_size, 300_000, 300_000, 4),
     "consistency": _Entry(paper.consistency),
     "transfer": _Entry(beyond.transfer, recipe="both"),
-    "stack-size": _Entry(beyond.stack_size, 5000, 30_000, Training().epochs, "default", Training()),
+    "stack-size": _Entry(beyond.stack_size, 5000, recipe="default"),
 }
 
 
@@ -70,9 +70,13 @@ def make_setup(
         raise ValueError(f"points must be a whole number from {_MIN_POINTS} to {_MAX_POINTS}, got {points}")
     if suite.layout.signed:
         raise ValueError(f"studies need positive profiles; use select to drop {list(suite.layout.signed)}")
-    epochs = _FULL_EPOCHS if full and entry.recipe is None else entry.epochs
-    schedule = dataclasses.replace(entry.training, **{"epochs": epochs} | training)
-    return Setup(key, name, suite, entry.recipe or recipe or "paper", int(points), schedule, progress)
+    if name != "sensitivity":
+        check_no_leak(suite.layout)
+    engine = dataclasses.replace(
+        ABLATION_TRAINING, **{"epochs": _FULL_EPOCHS if full else entry.epochs} | training
+    )
+    recipe = entry.recipe or recipe or "paper"
+    return Setup(key, name, suite, recipe, int(points), engine, Training(**training), progress)
 
 
 def run_study(

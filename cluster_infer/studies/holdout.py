@@ -39,7 +39,10 @@ def hold_out(
     *,
     progress: bool = False,
 ) -> Holdout:
-    """Run the job with the haloes of the boolean mask ``held``, which must be whole islands, kept aside."""
+    """Run the job with the haloes of the boolean mask ``held``, which must be whole islands, kept aside.
+
+    The survey's ``mass_width`` is replaced by that of the training islands' stacks.
+    """
     seen, unseen = select(suite, ~np.asarray(held, bool)), select(suite, np.asarray(held, bool))
     if not len(unseen):
         raise ValueError("the mask holds out no haloes")
@@ -47,7 +50,7 @@ def hold_out(
         raise ValueError(f"island {shared[0]} is only partly held out, which leaks; use island_folds")
     stacks = stack_islands(unseen, survey)
     emulator = fit_emulator(seen, progress=progress)
-    network = train_network(key, emulator, survey, training, progress=progress)
+    network = train_network(key, emulator, stack_islands(seen, survey).survey, training, progress=progress)
     with warnings.catch_warnings(
         action="ignore", category=UnlikeTrainingWarning
     ):  # The posteriors keep the flags.

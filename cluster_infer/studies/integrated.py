@@ -51,8 +51,8 @@ def _series(setup: Setup, theta: np.ndarray) -> Iterator[np.ndarray]:
     emulator, key = setup.emulator(), setup.key_for(1)
     if setup.recipe == "paper":
         return (stack_logs(key, emulator, theta, log_mass) for log_mass in _MASSES)
-    rng = setup.rng(3)
-    return (add_jitter(rng, logs) for logs in simulate_series(key, emulator, SURVEY, theta, _MASSES, N_HALOS))
+    rng, series = setup.rng(3), simulate_series(key, emulator, SURVEY, theta, _MASSES, N_HALOS)
+    return (add_jitter(rng, logs, log_mass) for logs, log_mass in zip(series, _MASSES, strict=True))
 
 
 def integrated(setup: Setup) -> Study:

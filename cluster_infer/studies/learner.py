@@ -51,8 +51,10 @@ class Learner(NamedTuple):
     def steps(self) -> int:
         return -(-self.train_rows // self.batch_size)
 
-    def optimizer(self, rates: Rates) -> optax.GradientTransformation:
-        return build_optimizer(self.epochs * self.steps, rates.learning_rate, rates.weight_decay)
+    def optimizer(self, rates: Rates, size: Any) -> optax.GradientTransformation:
+        """With fewer rows the schedule ends sooner, or they would be learnt by heart before it cooled."""
+        pace = (self.train_rows / size) ** 0.5
+        return build_optimizer(self.epochs * self.steps, rates.learning_rate, rates.weight_decay, pace)
 
     def moments(self, params: Any, view: View, **dropout: Any) -> tuple[jax.Array, jax.Array]:
         """The linear answer as the network corrects it, and its error, in the unit cube."""
@@ -87,6 +89,6 @@ class Learner(NamedTuple):
         # A shuffle without a sort: each place in a batch walks round its own rows from a random start.
         turns = (jnp.arange(self.steps)[:, None] + shifts[None, :]) % self.steps
         batches = (turns + self.steps * jnp.arange(self.batch_size)[None, :]) % size
-        return build_epoch(loss, validate, self.optimizer(rates))(
+        return build_epoch(loss, validate, self.optimizer(rates, size))(
             key, state, batches, view.features[self.validation]
         )

@@ -7,7 +7,7 @@ import numpy as np
 from cluster_infer.emulator.predict import emulate
 from cluster_infer.inference.posterior import Posterior
 from cluster_infer.parameters import Prior, from_unit
-from cluster_infer.studies.study import LOG_MASS, MASS_LIMITS, Curves, Setup, Study, r200c, split, stack_logs
+from cluster_infer.studies.study import LOG_MASS, MASS_LIMITS, Curves, Setup, Study, r200c, split
 from cluster_infer.studies.variants import Table, Variant
 from cluster_infer.suites.suite import Layout
 
@@ -64,10 +64,7 @@ def mass(setup: Setup) -> Study:
     extra: tuple = (layout.mass.capitalize(), 10**low, 10**high, True, 10**LOG_MASS)
     prior = Prior(*((*field, x) for field, x in zip(dataclasses.astuple(layout.prior), extra, strict=True)))
     theta = setup.draw(prior)
-    logs = stack_logs(
-        setup.key_for(1), setup.emulator(), theta[:, :-1], np.log10(theta[:, -1]), progress=setup.progress
-    )
-    train, validation, test = split(logs, theta)
+    train, validation, test = split(setup.logs(theta[:, :-1], np.log10(theta[:, -1])), theta)
     edges, tests = np.linspace(low, high, _MASS_BINS + 1), {"all masses": test}
     bins = np.digitize(np.log10(test.theta[:, -1]), edges[1:-1])
     for i in range(_MASS_BINS):

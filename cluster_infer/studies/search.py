@@ -30,7 +30,7 @@ _FINISHED = (TrialState.COMPLETE, TrialState.PRUNED)
 
 def _start(learner: Learner, params: Any) -> TrainState:
     """The first state, in NumPy: it is all zeros but for the weights, and not worth a compilation."""
-    shapes = jax.eval_shape(lambda: init_training(params, learner.optimizer(Rates(1.0, 1.0, None))))
+    shapes = jax.eval_shape(lambda: init_training(params, learner.optimizer(Rates(1.0, 1.0, None), 1)))
     blank = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes.opt_state)
     return TrainState(params, blank, params, np.float32(np.inf))  # type: ignore[arg-type]
 

@@ -12,8 +12,8 @@ from cluster_infer.common.moments import Metrics
 from cluster_infer.common.progress import track, waiting
 from cluster_infer.emulator.model import Emulator
 from cluster_infer.emulator.predict import predict
-from cluster_infer.emulator.robust import robust_scale
 from cluster_infer.inference.examples import jitter_size
+from cluster_infer.inference.features import fit_scaling
 from cluster_infer.inference.mlp import Training
 from cluster_infer.inference.posterior import Posterior
 from cluster_infer.parameters import Prior, from_unit
@@ -42,7 +42,7 @@ __all__ = [
 LOG_MASS, MASS_LIMITS = 14.0, (13.0, float(np.log10(3e14)))
 # The stack that stands, under the default recipe, for the paper's noiseless average.
 SURVEY, N_HALOS = Survey("geometric"), 1000
-_BLOCK = 10_000
+_BLOCK, _SAMPLE = 10_000, 2000
 
 
 class Curves(NamedTuple):
@@ -77,7 +77,7 @@ class Study:
         """The recipe, and what its figures mean."""
         return {
             "paper": "Paper recipe: a per-bin emulator's mean, without its error; not for observations",
-            "default": "Default recipe: simulated stacks carry halo scatter, emulator error and systematics",
+            "default": "Default recipe: simulated stacks, with halo scatter, emulator error and systematics",
             "both": "Paper and default recipes, each trained on half of the islands",
         }[self.recipe]
 
@@ -85,9 +85,9 @@ class Study:
         return f"Study({self.name}, {list(self.metrics)}; {self.caveat}; {self.layout.source})"
 
 
-def add_jitter(rng: np.random.Generator, logs: np.ndarray) -> np.ndarray:
+def add_jitter(rng: np.random.Generator, logs: np.ndarray, log_mass: Any) -> np.ndarray:
     """Add the default recipe's white noise, or a network learns the quirks of the suite's haloes."""
-    spread = robust_scale(logs[:_BLOCK] - np.median(logs[:_BLOCK], axis=0))
+    spread = fit_scaling(logs[:_SAMPLE], np.broadcast_to(log_mass, len(logs))[:_SAMPLE]).spread
     return logs + jitter_size(N_HALOS) * spread * rng.standard_normal(logs.shape, "f4")
 
 
@@ -104,7 +104,7 @@ def stack_logs(
         else:
             arguments = theta[rows], log_mass[rows], np.float32(N_HALOS)
             logs[rows] = simulate_logs(jax.random.fold_in(key, start), emulator, SURVEY, *arguments)[0]
-    return logs if emulator.recipe == "paper" else add_jitter(host_rng(key), logs)
+    return logs
 
 
 def split(logs: np.ndarray, theta: np.ndarray) -> tuple[Table, Table, Table]:
@@ -122,7 +122,10 @@ def r200c(layout: Layout, log_mass: Any) -> np.ndarray:
 
 @dataclass(frozen=True, eq=False)
 class Setup:
-    """A study's inputs, and the steps that most studies share."""
+    """A study's inputs, and the steps that most studies share.
+
+    ``training`` is for the engine, and ``network_training`` for ``train_network``.
+    """
 
     key: jax.Array
     name: str
@@ -130,10 +133,11 @@ class Setup:
     recipe: str
     points: int
     training: Training
+    network_training: Training
     progress: bool
 
     def key_for(self, purpose: int) -> jax.Array:
-        """A key of its own for each use: 0 to 2 are taken here."""
+        """A key of its own for each use: 0, 1, 2 and 6 are taken here."""
         return jax.random.fold_in(self.key, purpose)
 
     def rng(self, purpose: int) -> np.random.Generator:
@@ -147,10 +151,15 @@ class Setup:
         prior = prior or self.suite.prior
         return from_unit(prior, self.rng(0).random((self.points, len(prior.names))))
 
+    def logs(self, theta: np.ndarray, log_mass: Any = LOG_MASS) -> np.ndarray:
+        """``(rows, bins)`` log10 profiles for the engine, by this study's recipe."""
+        logs = stack_logs(self.key_for(1), self.emulator(), theta, log_mass, progress=self.progress)
+        return logs if self.recipe == "paper" else add_jitter(self.rng(6), logs, log_mass)
+
     def tables(self) -> tuple[Table, Table, Table]:
         """All bins at 1e14 Msun, split."""
         theta = self.draw()
-        return split(stack_logs(self.key_for(1), self.emulator(), theta, progress=self.progress), theta)
+        return split(self.logs(theta), theta)
 
     def ablate(
         self,

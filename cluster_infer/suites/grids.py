@@ -5,9 +5,9 @@ import dataclasses
 import numpy as np
 from numpy.typing import ArrayLike
 
-from cluster_infer.suites.suite import Suite
+from cluster_infer.suites.suite import Layout, Suite
 
-__all__ = ["halo_radius", "resample", "with_mass"]
+__all__ = ["check_no_leak", "halo_radius", "resample", "with_mass"]
 
 # 3 (100 km/s/Mpc)² / (8πG), in Msun / kpc³.
 _CRITICAL_DENSITY = 277.536627
@@ -25,6 +25,15 @@ def with_mass(suite: Suite, mass: str) -> Suite:
     if mass.lower() not in suite.masses:
         raise ValueError(f"this suite has the masses {sorted(suite.masses)}, not {mass!r}")
     return dataclasses.replace(suite, layout=dataclasses.replace(suite.layout, mass=mass.lower()))
+
+
+def check_no_leak(layout: Layout) -> None:
+    """Raise if the radii were scaled with each simulation's own h."""
+    if layout.radius_unit in _SCALES:
+        raise ValueError(
+            f"radii scaled by each halo's true {layout.radius_unit} carry its h, which no observer knows: "
+            "train on the suite in kpc, or resample it with one assumed h"
+        )
 
 
 def _interpolate(radii: np.ndarray, table: np.ndarray, targets: np.ndarray, signed: bool) -> np.ndarray:

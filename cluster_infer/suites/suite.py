@@ -28,8 +28,9 @@ __all__ = [
 ]
 
 MASS_RANGE = (10.0, 16.0)
-# Unit-cube distance under which two rows are one point: published values differ by rounding.
-_SAME_POINT = 1e-3
+# Unit-cube distance, per parameter, under which two rows are one point: published values differ by rounding.
+_SAME_POINT = 1e-4
+_SIGNED_LIMIT = 1e12  # Signed outputs are squared as they are, in float32.
 
 
 @dataclass(frozen=True)
@@ -132,7 +133,7 @@ def _components(links: np.ndarray, size: int) -> np.ndarray:
 def parameter_points(prior: Prior, theta: np.ndarray) -> np.ndarray:
     """Label the rows of ``theta`` so that those at the same parameters, up to rounding, share a label."""
     distinct, rows = np.unique(to_unit(prior, theta), axis=0, return_inverse=True)
-    links = KDTree(distinct).query_pairs(_SAME_POINT, output_type="ndarray")
+    links = KDTree(distinct).query_pairs(_SAME_POINT * len(prior.names), output_type="ndarray")
     return _components(links, len(distinct))[rows]
 
 
@@ -157,6 +158,16 @@ def _per_halo(name: str, values: np.ndarray, count: int) -> np.ndarray:
     return values
 
 
+def _number_seeds(seeds: Any, count: int) -> np.ndarray:
+    """Number the labels from 0, giving each halo without a label a number of its own."""
+    labels = np.ma.asarray([None] * count if seeds is None else seeds, object)
+    numbers: dict[Any, int] = {}
+    keys = (
+        object() if x is None or x == "" or x != x else x for x in _per_halo("seeds", labels, count).tolist()
+    )
+    return np.array([numbers.setdefault(key, len(numbers)) for key in keys])
+
+
 def _table(name: str, values: ArrayLike, count: int, signed: bool) -> np.ndarray:
     if not isinstance(name, str) or name in ("", ".") or "/" in name or "\0" in name:
         raise ValueError(f"an output's name must be text without '/', got {name!r}")
@@ -169,6 +180,12 @@ def _table(name: str, values: ArrayLike, count: int, signed: bool) -> np.ndarray
         raise ValueError(f"{name} is infinite in row {row}, bin {column}; mark missing values with NaN")
     if not signed and (table < 0).any():
         raise ValueError(f"{name} has negative values: give linear values, or list it in signed=")
+    if (
+        signed
+        and (size := np.abs(np.nan_to_num(table)).max())
+        and not 1 / _SIGNED_LIMIT < size < _SIGNED_LIMIT
+    ):
+        raise ValueError(f"the signed output {name} reaches {size:g}: give it in a unit nearer to its values")
     return table if signed else np.where(table == 0, np.nan, table)
 
 
@@ -201,7 +218,7 @@ def make_suite(
         log_mass: ``(n,)`` log10 of M200c / Msun.
         profiles: ``{name: (n, bins) or (n,)}`` linear values. NaN, masked and zero mean missing.
         radii: ``{name: (bins,)}`` in kpc. Outputs without radii get 1, 2, 3, ...
-        seeds: ``(n,)`` labels that a base and its surrogate share. Omit them if nothing is paired.
+        seeds: ``(n,)`` labels that a base and its surrogate share. NaN, None or masked means unpaired.
         ids: ``(n,)`` distinct integers; the row numbers by default.
         log_m500c: ``(n,)`` log10 of M500c / Msun, if known.
         signed: Outputs for which zero and negative values are real, such as a velocity.
@@ -222,14 +239,10 @@ def make_suite(
     if log_m500c is not None:
         masses["m500c"] = _per_halo("log_m500c", _floats(log_m500c), count)
     check_mass(list(masses.values()))
-    ids, labels = (
-        _per_halo(name, np.arange(count) if values is None else np.array(values), count)
-        for name, values in (("ids", ids), ("seeds", seeds))
-    )
+    ids = _per_halo("ids", np.arange(count) if ids is None else np.array(ids), count)
     if ids.dtype.kind not in "iu" or len(np.unique(ids)) < count:
         raise ValueError("ids must be distinct integers")
-    # A NaN label equals no other, so it marks a halo without a partner.
-    seeds = np.unique(labels, return_inverse=True, equal_nan=False)[1]
+    seeds = _number_seeds(seeds, count)
     tables = {name: _table(name, values, count, name in signed) for name, values in profiles.items()}
     centres = tuple(_radii(name, radii.get(name), table.shape[1]) for name, table in tables.items())
     layout = Layout(prior, tuple(tables), centres, tuple(sorted(signed)), "kpc", "m200c", source, mock)

@@ -6,6 +6,7 @@ import hashlib
 import zipfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -49,22 +50,34 @@ def download_zoomgz(cache: Path | None = None, url: str = URL, hashes: Mapping[s
     return folder
 
 
+def _cell(row: dict[str, str], name: str, kind: type, line: int) -> Any:
+    try:
+        return kind(row[name].strip())
+    except ValueError:
+        raise ValueError(f"line {line} has {row[name]!r} in the column {name or 'of row numbers'}") from None
+
+
 def _read_csv(path: Path, numbers: Sequence[str], text: Sequence[str] = ()) -> dict[str, np.ndarray]:
-    """The named columns, in the order of the table's first column, which is returned as ``N``."""
+    """The named columns, in the order of the unnamed column of row numbers, which is returned as ``N``."""
     try:
         with path.open(encoding="utf-8-sig", newline="") as file:
-            header, *rows = (
-                [cell.strip() for cell in row] for row in csv.reader(file) if "".join(row).strip()
-            )
+            lines = [(number, row) for number, row in enumerate(csv.reader(file), 1) if "".join(row).strip()]
+        if len(lines) < 2:
+            raise ValueError("it has no rows")
+        header = [cell.strip() for cell in lines[0][1]]
         if absent := [name for name in (*numbers, *text) if name not in header]:
             raise ValueError(f"its first line lacks the comma-separated column {absent[0]}")
-        if ragged := [row[0] for row in rows if len(row) != len(header)]:
-            raise ValueError(f"row {ragged[0]} does not have the header's {len(header)} columns")
-        columns = dict(zip(header, np.array(sorted(rows, key=lambda row: int(row[0]))).T, strict=True))
-        table = {name: columns[name].astype(float if name in numbers else str) for name in (*numbers, *text)}
-        return table | {"N": columns[header[0]].astype(int)}
+        index = "" if "" in header else header[0]
+        kinds = {index: int} | dict.fromkeys(numbers, float) | dict.fromkeys(text, str)
+        rows = []
+        for number, cells in lines[1:]:
+            if len(cells) != len(header):
+                raise ValueError(f"line {number} does not have the header's {len(header)} columns")
+            row = dict(zip(header[::-1], cells[::-1], strict=True))  # The first of two like names counts.
+            rows.append([_cell(row, name, kind, number) for name, kind in kinds.items()])
     except (ValueError, csv.Error) as error:
         raise ValueError(f"{path} is not the published table: {error}") from error
+    return dict(zip(("N", *numbers, *text), map(np.array, zip(*sorted(rows), strict=True)), strict=True))
 
 
 def _read_npz(path: Path, names: Sequence[str], ids: np.ndarray | None = None) -> dict[str, np.ndarray]:

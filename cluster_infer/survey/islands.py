@@ -1,23 +1,28 @@
 """Stacks of a suite's own haloes: the surrogates on an island share all their parameters."""
 
+import dataclasses
 from typing import NamedTuple
 
 import numpy as np
 
 from cluster_infer.suites.suite import Suite, parameter_points
-from cluster_infer.survey.survey import Survey, observed_bins
+from cluster_infer.survey.survey import MAX_MASS_WIDTH, Survey, observed_bins
 
 __all__ = ["IslandStacks", "stack_islands"]
 
 
 class IslandStacks(NamedTuple):
-    """One row for each stack: its true ``theta``, its island, and the arguments of ``infer``."""
+    """One row for each stack: its true ``theta``, its island, and the arguments of ``infer``.
+
+    ``survey`` is the one to train for: its ``mass_width`` gives the members' usual spread in mass.
+    """
 
     theta: np.ndarray
     islands: np.ndarray
     profiles: dict[str, np.ndarray]
     log_mass: np.ndarray
     n_halos: np.ndarray
+    survey: Survey
 
 
 def _combine(statistic: str, members: np.ndarray) -> np.ndarray:
@@ -42,6 +47,8 @@ def stack_islands(suite: Suite, survey: Survey, min_halos: int = 3) -> IslandSta
         if observed[bins].any()
     }
     log_mass = np.array([suite.log_mass[rows].mean() for rows in sets])
-    return IslandStacks(
-        suite.theta[first], suite.islands[first], profiles, log_mass, np.array(list(map(len, sets)))
-    )
+    counts = np.array(list(map(len, sets)), int)
+    squares = sum(len(rows) * suite.log_mass[rows].var() for rows in sets)
+    width = min(np.sqrt(12 * squares / max(np.sum(counts - 1), 1)), MAX_MASS_WIDTH)
+    survey = dataclasses.replace(survey, mass_width=width)
+    return IslandStacks(suite.theta[first], suite.islands[first], profiles, log_mass, counts, survey)

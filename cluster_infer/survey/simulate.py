@@ -110,9 +110,12 @@ def compose(
 
 def _observe(emulator: Emulator, survey: Survey, logs: Any, factors: Any) -> Profiles:
     layout, observed = emulator.layout, observed_bins(survey, emulator.layout)
-    values = to_linear(emulator, name_profiles(emulator, logs))
+    # NaN goes back in last, or it would reach the gradients of the observed bins.
+    xp: Any = np if isinstance(logs, np.ndarray) else jnp
+    mask = observed.reshape((1,) * (logs.ndim - 1) + (-1,))
+    values = to_linear(emulator, name_profiles(emulator, xp.where(mask, logs, 0)))
     return {
-        name: values[name] * factors[..., bins]
+        name: xp.where(mask[..., bins], values[name] * factors[..., bins], np.nan)
         for name, bins in layout.slices.items()
         if observed[bins].any()
     }
@@ -176,6 +179,10 @@ def simulate(
     theta, log_mass = as_points(emulator, theta, log_mass)
     observed_bins(survey, emulator.layout)
     check_count(n_halos)
+    try:
+        np.broadcast_shapes(theta.shape[:-1], log_mass.shape, np.shape(n_halos))
+    except ValueError:
+        raise ValueError(f"n_halos of shape {np.shape(n_halos)} does not broadcast with the rows") from None
     arguments = key, emulator, survey, theta, log_mass, jnp.asarray(n_halos, float)
     if fits_precision(emulator) or is_traced(arguments):
         return in_order(emulator, simulate_logs(*arguments, linear=True))

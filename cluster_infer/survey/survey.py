@@ -10,10 +10,10 @@ import numpy as np
 
 from cluster_infer.suites.suite import Layout
 
-__all__ = ["STATISTICS", "Survey", "observed_bins", "per_bin"]
+__all__ = ["MAX_MASS_WIDTH", "STATISTICS", "Survey", "observed_bins", "per_bin"]
 
 STATISTICS = ("geometric", "mean", "median")
-_MAX_MASS_WIDTH = 3.0
+MAX_MASS_WIDTH = 3.0
 
 
 def _frozen(setting: str, value: Any) -> float | tuple:
@@ -74,9 +74,11 @@ class Survey:
             raise ValueError(f"statistic must be one of {STATISTICS}, got {self.statistic!r}")
         settings = ("radial_range", "noise", "absolute_noise", "floor", "calibration")
         frozen: dict[str, Any] = {name: _frozen(name, getattr(self, name)) for name in settings}
+        if np.ndim(self.mass_width):
+            raise ValueError(f"mass_width is one number, the bin's width in dex; got {self.mass_width!r}")
         frozen["mass_width"] = _number("mass_width", self.mass_width)
-        if frozen["mass_width"] > _MAX_MASS_WIDTH:
-            raise ValueError(f"mass_width is in dex, and at most {_MAX_MASS_WIDTH:g}; got {self.mass_width}")
+        if frozen["mass_width"] > MAX_MASS_WIDTH:
+            raise ValueError(f"mass_width is in dex, and at most {MAX_MASS_WIDTH:g}; got {self.mass_width}")
         ranges = frozen["radial_range"]
         if isinstance(ranges, float) or not all(len(x) == 2 and x[0] < x[1] for _, x in ranges):
             raise ValueError(f"radial_range must be {{profile: (inner, outer)}}, got {self.radial_range!r}")

@@ -33,8 +33,13 @@ def test_demo_on_the_real_suite(zoomgz, tmp_path):
 
     held, emulator = ci.select(zoomgz, ci.island_folds(zoomgz) == 0), ci.load(tmp_path / "emulator.h5")
     assert len(emulator.inputs) == len(zoomgz) - len(held)
+    network = ci.load(tmp_path / "network.h5")
+    assert network.survey.mass_width > 1
     with pytest.warns(ci.UnlikeTrainingWarning):
-        posterior = ci.infer(ci.load(tmp_path / "network.h5"), held.profiles, held.log_mass, 1)
+        posterior = ci.infer(network, held.profiles, held.log_mass, 1)
+        kelvin = ci.infer(network, {"temperature": 1.16e7 * held.profiles["temperature"]}, held.log_mass, 1)
+    assert kelvin.flagged.all()
+    assert posterior.flagged.mean() < 0.05
     np.testing.assert_array_equal(posterior.mean, ci.load(tmp_path / "posterior.h5").mean)
 
 

@@ -266,6 +266,6 @@ def test_real_suite_in_scaled_radii_and_black_hole_masses(zoomgz, zoomgz_folder)
         table, ci.predict(ci.fit_emulator(ci.select(suite, ~held)), suite.theta[held], suite.log_mass[held])
     )
     truth = log_profiles(suite)[held]
-    spread = np.nanmedian(np.abs(truth - np.nanmedian(truth, axis=0)), axis=0)
-    assert (np.nanmedian(np.abs(truth - mean), axis=0) < spread).all()
+    spread = np.nanmean(np.abs(truth - np.nanmedian(truth, axis=0)), axis=0)
+    assert (np.nanmean(np.abs(truth - mean), axis=0) < spread).all()
     assert 0.9 < np.mean((np.abs(truth - mean) < 2 * np.hypot(error, scatter))[np.isfinite(truth)]) < 0.995

@@ -70,6 +70,7 @@ def test_wrong_units_are_flagged_and_stay_inside_the_box(network, name, dex, sig
     with pytest.warns(ci.UnlikeTrainingWarning, match="1 of 1 observations"):
         posterior = ci.infer(network, profiles | {name: profiles[name] * 10 ** (sign * dex)}, 14, 20)
     assert repr(posterior).startswith("FLAGGED")
+    assert ci.infer(network, {name: profiles[name] * 10 ** (sign * dex)}, 14, 1).flagged
     for values in (ci.quantiles(posterior, [0.001, 0.999]), ci.physical_moments(posterior)[0]):
         assert ((values >= prior.low) & (values <= prior.high)).all()
 

@@ -16,6 +16,7 @@ from cluster_infer.studies import ablation, cache
 from cluster_infer.studies.catalogue import STUDIES, make_setup
 from cluster_infer.studies.integrated import integrate
 from cluster_infer.studies.paper import radial_variants
+from cluster_infer.studies.study import add_jitter
 from cluster_infer.survey.series import simulate_series
 
 KEY = jax.random.key(0)
@@ -219,6 +220,18 @@ def test_search_command_prints_options_that_study_takes(suite, tmp_path):
     assert result.exit_code == 0, result.output
     assert "MOCK DATA" in result.stdout
     assert "Paper recipe" in result.stdout
+
+
+def test_studies_refuse_radii_that_leak_h(mock):
+    with pytest.raises(ValueError, match="carry its h"):
+        ci.run_study(KEY, "headline", ci.resample(mock, [0.2, 1]))
+
+
+def test_jitter_ignores_the_trend_with_mass():
+    rng = np.random.default_rng(0)
+    log_mass = rng.uniform(13, 15, 4000)
+    logs = 3 * log_mass[:, None] + 0.1 * rng.normal(size=(4000, 2))
+    np.testing.assert_allclose((add_jitter(rng, logs, log_mass) - logs).std(0), 0.0095, rtol=0.1)
 
 
 def test_full_gives_the_papers_sizes(suite):

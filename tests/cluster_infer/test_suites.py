@@ -76,6 +76,15 @@ def test_islands_join_seeds_and_rounded_parameters():
     assert suite.islands.tolist() == [2, 2, 2, 2, 0, 1]
 
 
+@pytest.mark.parametrize(
+    "seeds",
+    [[4, 4, None, None], np.ma.masked_less([4, 4, -1, -1], 0), ["a", "a", "", ""], [4, 4, np.nan, np.nan]],
+)
+def test_a_blank_seed_means_unpaired(seeds):
+    suite = ci.make_suite(PRIOR, [[0.1], [0.2], [0.3], [0.4]], [14] * 4, {"p": np.ones(4)}, seeds=seeds)
+    assert suite.islands.tolist() == [0, 0, 1, 2]
+
+
 @given(st.integers(2, 30), st.none() | st.integers(0, 99))
 def test_folds_never_part_a_pair_or_an_island(mock, count, seed):
     count = min(count, len(set(mock.islands)))
@@ -112,6 +121,7 @@ def test_zero_masked_and_nan_are_all_missing_and_the_input_is_copied():
         ({"profiles": {"p": [1, -1, 1]}}, "p has negative values"),
         ({"profiles": {"p": [1, np.inf, 1]}}, "infinite in row 1"),
         ({"profiles": {"a/b": [1, 1, 1]}}, "without '/'"),
+        ({"profiles": {"p": [1e25, 0, -1]}, "signed": "p"}, "unit nearer"),
         ({"radii": {"p": [2, 1]}}, "increasing"),
         ({"radii": {"q": [1, 2]}}, "not among the outputs"),
         ({"ids": [1, 1, 2]}, "distinct"),

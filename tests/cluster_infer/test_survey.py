@@ -111,11 +111,10 @@ def test_measurement_noise_profiles_and_radial_range(emulator):
 
 def test_jit_vmap_and_grad(emulator):
     theta = jnp.array(emulator.prior.fiducial)
+    survey = ci.Survey("median", noise={"xray": 0.1}, radial_range={"temperature": (30, 1500)})
 
     def one(key, log_mass, count):
-        return jnp.log10(
-            ci.simulate(key, emulator, ci.Survey("median"), theta, log_mass, count)["temperature"][15]
-        )
+        return jnp.log10(ci.simulate(key, emulator, survey, theta, log_mass, count)["temperature"][15])
 
     mapped = jax.jit(jax.vmap(jax.value_and_grad(one, 1)))
     values, slopes = mapped(jax.random.split(KEY, 3), jnp.full(3, 14.0), jnp.array([1, 500, 0]))
@@ -156,3 +155,10 @@ def test_island_stacks(mock, statistic):
     assert stacks.n_halos[2] == members.sum() >= 3
     assert stacks.log_mass[2] == pytest.approx(mock.log_mass[members].mean())
     np.testing.assert_allclose(stacks.profiles["xray"][2], PLAIN[statistic](mock.profiles["xray"][members]))
+    assert stacks.survey.statistic == statistic
+
+
+def test_island_stacks_measure_their_mass_bin(toy):
+    suite = toy(lambda a, b, mass: {"p": 1 + a}, haloes=600)  # Masses are uniform over 2 dex.
+    islands = ci.make_suite(suite.prior, suite.theta[np.arange(600) // 3], suite.log_mass, suite.profiles)
+    assert ci.stack_islands(islands, ci.Survey("mean")).survey.mass_width == pytest.approx(2, rel=0.07)

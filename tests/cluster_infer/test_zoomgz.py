@@ -65,8 +65,8 @@ def test_projection_reproduces_the_published_xray_table(zoomgz, zoomgz_folder):
         for name, x in zip(("temperature", "metallicity"), axes, strict=True)
     ]
     emissivity = cooling(tuple(at)) * (0.5126 * gas["gas_density"]) ** 2 / (1.2 * 4 * np.pi)
-    offsets = np.log10(ci.project(zoomgz.radii["gas_density"], emissivity) / gas["xray"])
-    assert np.abs(np.nanquantile(offsets, [0.16, 0.84])).max() < 0.006
+    ratios = ci.project(zoomgz.radii["gas_density"], emissivity) / gas["xray"]
+    assert np.abs(np.log10(np.nanquantile(ratios, [0.16, 0.84]))).max() < 0.006
 
 
 def test_real_stacks(zoomgz):
@@ -99,6 +99,13 @@ def test_truncated_files_are_named(copy, name, share):
     content = (copy / name).read_bytes()
     (copy / name).write_bytes(content[: int(share * len(content))])
     with pytest.raises(ValueError, match=name):
+        ci.load_suite(copy)
+
+
+def test_a_bad_cell_is_named(copy):
+    path = copy / "GZ28_param_minmax.csv"
+    path.write_text(path.read_text().replace("0.6,1.0", "0.6,"))
+    with pytest.raises(ValueError, match="line 3 has '' in the column MaxVal"):
         ci.load_suite(copy)
 
 
