@@ -12,7 +12,7 @@ import optax
 from numpy.typing import ArrayLike
 from optax.contrib import MuonDimensionNumbers, muon
 
-from cluster_infer.common.devices import is_traced, map_chunks
+from cluster_infer.common.devices import host_rng, is_traced, map_chunks
 from cluster_infer.common.moments import moment_loss
 from cluster_infer.common.training import build_epoch, init_training, run_epochs
 from gan.maps.dataset import (
@@ -171,7 +171,7 @@ def train_regressor(
         return moment_loss(held_out[1], *_apply(network, weights, held_out[0])).sum()
 
     key_weights, key_order, key_steps = jax.random.split(key, 3)
-    shuffle = np.random.default_rng(np.asarray(jax.random.bits(key_order, (4,), jnp.uint32)))
+    shuffle = host_rng(key_order)
     shape = (rounds_per_epoch, steps, batch_size)
     order = (rows for _ in range(epochs) for rows in np.resize(shuffle.permutation(len(train)), shape))
     sample = spread_maps(validation, _VALIDATION_BYTES)

@@ -6,6 +6,7 @@ import numpy as np
 import scipy.fft
 from jax.typing import ArrayLike
 
+from cluster_infer.common.devices import host_rng
 from gan.maps.scaling import Scaling, log_maps
 from gan.maps.symmetries import as_square
 
@@ -21,7 +22,7 @@ def randomise_phases(key: jax.Array, scaling: Scaling, x: ArrayLike, iterations:
     """
     maps = np.asarray(as_square(x))
     flat, size = maps.reshape(-1, *maps.shape[-3:]), maps.shape[-2]
-    rng = np.random.default_rng(np.asarray(jax.random.bits(key, (4,), jnp.uint32)))
+    rng = host_rng(key)
     impostors = np.empty_like(flat)
     for number, one in enumerate(flat):
         logs = np.moveaxis(np.asarray(log_maps(scaling, one)), -1, 0)

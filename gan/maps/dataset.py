@@ -4,11 +4,12 @@ import dataclasses
 import hashlib
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
+
+from gan.maps.threads import run_ahead
 
 __all__ = [
     "BOX_SIZE",
@@ -236,14 +237,7 @@ def share_simulations(first: Maps, second: Maps) -> bool:
 
 def prefetch_maps(maps: Maps, batches: Iterable[Any]) -> Iterator[tuple[Any, np.ndarray]]:
     """Yield ``(rows, maps[rows])`` for each ``rows`` in ``batches``, while a thread reads the next."""
-    with ThreadPoolExecutor(1) as reader:
-        waiting = []
-        for rows in batches:
-            waiting.append((rows, reader.submit(maps.__getitem__, rows)))
-            if len(waiting) == 2:
-                ready, values = waiting.pop(0)
-                yield ready, values.result()
-        yield from ((ready, values.result()) for ready, values in waiting)
+    return run_ahead(lambda rows: (rows, maps[rows]), batches)
 
 
 def iterate_maps(maps: Maps, batch_size: int | None = None) -> Iterator[np.ndarray]:

@@ -1,10 +1,8 @@
 """Mock Mgas, HI and B maps laid out as CMD's: fifteen slabs from each small simulation."""
 
-import collections
 import functools
 import os
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +15,7 @@ from gan.maps.cmd import FIELDS, write_batches
 from gan.maps.dataset import BOX_SIZE, MAPS_PER_SIMULATION, PARAMETERS, Maps, as_maps
 from gan.maps.gravity import OMEGA_B, deposit, evolve, linear_density
 from gan.maps.projection import SLABS, project_galaxies, project_mesh
+from gan.maps.threads import run_ahead
 
 __all__ = ["FIDUCIAL", "latin_hypercube", "mock_maps", "simulate_maps"]
 
@@ -71,14 +70,7 @@ def _simulate_each(key: jax.Array, table: np.ndarray, size: int) -> Iterator[np.
         )
 
     yield simulate(0)  # Compiles, once.
-    threads = min(os.cpu_count() or 1, _MOST_THREADS)
-    with ThreadPoolExecutor(threads) as pool:
-        running: collections.deque[Future[np.ndarray]] = collections.deque()
-        for number in range(1, len(table)):
-            running.append(pool.submit(simulate, number))
-            if len(running) > threads:
-                yield running.popleft().result()
-        yield from (future.result() for future in running)
+    yield from run_ahead(simulate, range(1, len(table)), min(os.cpu_count() or 1, _MOST_THREADS))
 
 
 def _checked_table(params: ArrayLike) -> np.ndarray:
