@@ -3,7 +3,7 @@ SUITE ?= mock
 OUT ?= out/demo
 BIN := .venv/bin
 
-.PHONY: demo test lint benchmarks
+.PHONY: demo test lint
 
 demo: .venv/installed
 	$(BIN)/cluster-infer demo --suite "$(SUITE)" --out "$(OUT)"
@@ -15,10 +15,6 @@ lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-
-# The peers (PyTorch, GPyTorch, sbi and Pylians) are large, so only this target installs them.
-benchmarks: .venv/installed
-	$(BIN)/pip install --quiet --editable ".[benchmarks]"
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv

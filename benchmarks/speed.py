@@ -4,6 +4,7 @@ import resource
 import subprocess
 import sys
 import tempfile
+import warnings
 from pathlib import Path
 
 import jax
@@ -26,6 +27,7 @@ def points(suite, count):
 def ours():
     """Seconds for the first call, which compiles, and for the next."""
     suite, fit, emulate = ci.load_suite("zoomgz"), ci.fit_emulator, ci.emulate
+    warnings.simplefilter("ignore", ci.UnlikeTrainingWarning)
     theta, key = points(suite, POINTS), jax.random.key(0)
     (cold, emulator), (warm, _) = timed(fit, suite), timed(fit, suite)
     times = {"fit": [cold, warm], "emulate": [timed(emulate, emulator, theta, 14.0)[0] for _ in range(2)]}

@@ -4,7 +4,6 @@ import argparse
 import resource
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 import jax
@@ -130,9 +129,8 @@ def everything():
     for part in (suite, *(ci.select(suite, ci.island_folds(suite, 2) == fold) for fold in (0, 1))):
         for recipe in ("paper", "default"):
             ci.cached_emulator(part, recipe)
-    with tempfile.TemporaryDirectory() as out:
-        command = [str(Path(sys.executable).with_name("cluster-infer")), "study", "all", "--out", out]
-        seconds = timed(subprocess.run, command, capture_output=True, check=True)[0]
+    command = [str(Path(sys.executable).with_name("cluster-infer")), "study", "all", "--out", "out/studies"]
+    seconds = timed(subprocess.run, command, capture_output=True, check=True)[0]
     memory = peak_gigabytes(resource.RUSAGE_CHILDREN)
     verdict(
         "all studies, emulators cached (30 minutes, 8 GB)",
