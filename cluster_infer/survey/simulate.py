@@ -90,7 +90,8 @@ def measure(
     factor = jnp.ones_like(logs)
     if noise.any() or absolute.any():
         excess = jnp.minimum(np.log10(np.maximum(absolute, 1e-300)) - logs, 30)
-        factor += jnp.hypot(noise, jnp.exp(math.log(10) * excess)) * per_noise
+        # hypot has no gradient at the origin, where a bin without noise would put it.
+        factor += jnp.hypot(np.maximum(noise, 1e-12), jnp.exp(math.log(10) * excess)) * per_noise
     return jnp.where(observed_bins(survey, layout)[None], logs, jnp.nan), factor
 
 
