@@ -160,7 +160,7 @@ def _per_halo(name: str, values: np.ndarray, count: int) -> np.ndarray:
 
 def _number_seeds(seeds: Any, count: int) -> np.ndarray:
     """Number the labels from 0, giving each halo without a label a number of its own."""
-    labels = np.ma.asarray([None] * count if seeds is None else seeds, object)
+    labels: np.ndarray = np.ma.asarray([None] * count if seeds is None else seeds, object)
     numbers: dict[Any, int] = {}
     keys = (
         object() if x is None or x == "" or x != x else x for x in _per_halo("seeds", labels, count).tolist()
