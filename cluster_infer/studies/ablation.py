@@ -81,18 +81,10 @@ def run_variant(
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2))
-def _run_all(
-    prior: Prior,
-    learner: Learner,
-    tests: tuple[int, ...],
-    key: jax.Array,
-    logs: jax.Array,
-    unit: jax.Array,
-    rates: Rates,
-    plans: Plan,
-) -> Any:
-    """``plans`` has the leading axes ``(rounds, variants at once)``."""
-    return jax.lax.map(jax.vmap(partial(run_variant, prior, learner, tests, key, logs, unit, rates)), plans)
+def _run_all(*arguments: Any) -> Any:
+    """The arguments of :func:`run_variant`; the plans have the leading axes ``(rounds, at once)``."""
+    *shared, plans = arguments
+    return jax.lax.map(jax.vmap(partial(run_variant, *shared)), plans)
 
 
 def _rounds(count: int, each: int, memory: float) -> np.ndarray:

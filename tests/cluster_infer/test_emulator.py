@@ -157,7 +157,7 @@ def test_transformations_chunks_and_float32(emulator, points):
     batch = table(ci.emulate(emulator, theta, log_mass))
     mapped = jax.jit(jax.vmap(ci.emulate, (None, 0, 0)))(emulator, *points)
     np.testing.assert_allclose(
-        batch, np.tile(table({name: mapped[name] for name in emulator.layout.names}), (41, 1)), rtol=5e-3
+        batch, np.tile(table({name: mapped[name] for name in emulator.layout.names}), (41, 1)), rtol=2e-4
     )
     assert ci.emulate(emulator, theta[:6].reshape(2, 3, 28), log_mass[:3])["xray"].shape == (2, 3, 29)
     with jax.enable_x64(True):
