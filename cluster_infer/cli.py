@@ -1,35 +1,18 @@
 """The ``cluster-infer`` command. It imports the numerical code only to run it, so that help is instant."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from cluster_infer.common.commands import Seed, make_app, running
+
 __all__ = ["app"]
 
-app = typer.Typer(
-    no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
-)
+app = make_app("Infer cosmology and galaxy-formation physics from stacked galaxy cluster profiles.")
 
 Source = Annotated[str, typer.Option(help="zoomgz, mock, a folder of the published files, or a saved suite.")]
 Out = Annotated[Path, typer.Option(help="Folder for the results; those of an earlier run are replaced.")]
-Seed = Annotated[int, typer.Option(min=0, max=2**31 - 1, help="Seed of the simulations and the training.")]
-
-
-@contextmanager
-def _plain_errors() -> Iterator[None]:
-    try:
-        yield
-    except (ValueError, OSError, FloatingPointError) as error:
-        typer.echo(f"Error: {error}", err=True)
-        raise typer.Exit(1) from None
-
-
-@app.callback()
-def main() -> None:
-    """Infer cosmology and galaxy-formation physics from stacked galaxy cluster profiles."""
 
 
 @app.command()
@@ -44,7 +27,7 @@ def demo(
     """Fit and train on most islands of a suite, and score the posteriors of the rest."""
     from cluster_infer.reports import run_demo
 
-    with _plain_errors():
+    with running():
         run_demo(suite, out.expanduser(), statistic, seed)
 
 
@@ -80,7 +63,7 @@ def study(
     given = {"epochs": epochs, "layers": layers, "width": width, "dropout": dropout}
     given |= {"learning_rate": learning_rate, "weight_decay": weight_decay}
     training = {setting: value for setting, value in given.items() if value is not None}
-    with _plain_errors():
+    with running():
         report_studies(name, suite, out.expanduser(), seed, recipe, full=full, points=points, **training)
 
 
@@ -99,5 +82,5 @@ def search(
     """Search for the best network of the headline study, with Optuna."""
     from cluster_infer.reports import report_search
 
-    with _plain_errors():
+    with running():
         report_search(suite, out.expanduser(), seed, recipe, points, epochs, trials)

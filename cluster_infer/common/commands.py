@@ -1,0 +1,32 @@
+"""What the two command lines share. Nothing here imports the numerical code, so that help is instant."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated
+
+import typer
+
+__all__ = ["Seed", "make_app", "running"]
+
+Seed = Annotated[int, typer.Option(min=0, max=2**31 - 1, help="Seed of every random draw.")]
+
+
+def make_app(summary: str) -> typer.Typer:
+    """A command with plain-text help and plain tracebacks."""
+    return typer.Typer(
+        help=summary,
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+    )
+
+
+@contextmanager
+def running() -> Iterator[None]:
+    """The body of a command: bad input ends in one line, not a traceback."""
+    try:
+        yield
+    except (ValueError, OSError, FloatingPointError) as error:
+        typer.echo(f"Error: {error}", err=True)
+        raise typer.Exit(1) from None
