@@ -9,12 +9,13 @@ import tinygp
 
 from cluster_infer.parameters import Prior, to_unit
 
-__all__ = ["ProfileKernel", "emulator_inputs", "find_pairs", "paired_noise"]
+__all__ = ["ProfileKernel", "emulator_inputs", "find_pairs", "noise_decay", "paired_noise"]
 
 # One unit of the mass input spans the decades around this mass that hold most clusters and groups.
 _PIVOT_MASS, _MASS_UNIT = 14.0, 2.0
 # Below 1, so that a halo listed twice leaves the noise invertible.
 _MAX_CORRELATION = 0.999
+_UNCORRELATED = 1e-3  # Well above what float32 rounding leaves between haloes that are not a pair.
 
 
 def emulator_inputs(prior: Prior, theta: Any, log_mass: Any) -> Any:
@@ -85,3 +86,14 @@ def paired_noise(inputs: jax.Array, pairs: jax.Array, std: jax.Array, decay: jax
     entries = jnp.concatenate([diagonal, first, second]), jnp.concatenate([diagonal, second, first])
     matrix = jnp.zeros(std.shape * 2, std.dtype).at[entries]
     return tinygp.noise.Dense(matrix.add(jnp.concatenate([std**2, shared, shared]), mode="promise_in_bounds"))
+
+
+def noise_decay(inputs: np.ndarray, noise: np.ndarray) -> float:
+    """The ``decay``, equal for all inputs, that gave an ``(n, n)`` matrix of :func:`paired_noise`."""
+    std = np.sqrt(np.diag(noise))
+    correlation = np.triu(noise / np.outer(std, std), k=1)
+    first, second = np.nonzero(correlation > _UNCORRELATED)
+    distance = np.abs(inputs[first] - inputs[second]).sum()
+    if not distance:
+        return 1 / _UNCORRELATED**2
+    return float(max(-np.log(correlation[first, second] / _MAX_CORRELATION).sum() / distance, 0))

@@ -11,7 +11,7 @@ from cluster_infer.suites.grids import halo_radius
 from cluster_infer.suites.projection import ELECTRONS_PER_PARTICLE, compton_y, project
 from cluster_infer.suites.suite import Suite, check_mass, make_suite
 
-__all__ = ["MOCK_PRIOR", "mock_haloes", "mock_mean", "mock_suite"]
+__all__ = ["MOCK_PRIOR", "mock_haloes", "mock_mean", "mock_pairs", "mock_suite"]
 
 # The box of CAMELS-zoomGZ (Lee et al. 2024): name, low, high, log-sampled, fiducial.
 _BOX = (
@@ -129,6 +129,24 @@ def mock_haloes(theta: ArrayLike, log_mass: ArrayLike, count: int, *, seed: int)
     return _haloes(np.random.default_rng(seed).standard_normal((count, *rows, 3, 30)), theta, log_mass)
 
 
+def _pairs(
+    rng: np.random.Generator, theta: Any, log_mass: Any, distance: np.ndarray
+) -> dict[str, np.ndarray]:
+    """The bases and then their surrogates, each that ``distance`` from its base in the unit cube."""
+    correlation = (_PAIR_CORRELATION**distance)[:, None, None]
+    shared, own = rng.standard_normal((2, len(distance), 3, 30))
+    normals = np.concatenate([shared, correlation * shared + np.sqrt(1 - correlation**2) * own])
+    return _haloes(normals, theta, log_mass)
+
+
+def mock_pairs(
+    base: ArrayLike, surrogate: ArrayLike, log_mass: ArrayLike, *, seed: int
+) -> dict[str, np.ndarray]:
+    """``{name: (2 * pairs, bins)}``: haloes at the rows of ``base``, then the same at ``surrogate``."""
+    distance = np.linalg.norm(to_unit(MOCK_PRIOR, base) - to_unit(MOCK_PRIOR, surrogate), axis=1)
+    return _pairs(np.random.default_rng(seed), np.vstack([base, surrogate]), np.tile(log_mass, 2), distance)
+
+
 def mock_suite(pairs: int = 384, islands: int = 64, *, seed: int = 0) -> Suite:
     """Bases that fill the box, each with a surrogate, the same halo, on the island nearest to it."""
     if not 1 <= islands <= pairs:
@@ -142,10 +160,7 @@ def mock_suite(pairs: int = 384, islands: int = 64, *, seed: int = 0) -> Suite:
     base_mass = rng.uniform(12.7, 15.0, pairs)
     log_mass = np.concatenate([base_mass, base_mass + rng.uniform(-0.2, 0.2, pairs)])
 
-    correlation = (_PAIR_CORRELATION ** np.sqrt(squared[np.arange(pairs), nearest]))[:, None, None]
-    shared, own = rng.standard_normal((2, pairs, 3, 30))
-    normals = np.concatenate([shared, correlation * shared + np.sqrt(1 - correlation**2) * own])
-    profiles = _haloes(normals, theta, log_mass)
+    profiles = _pairs(rng, theta, log_mass, np.sqrt(squared[np.arange(pairs), nearest]))
     return make_suite(
         MOCK_PRIOR,
         theta,

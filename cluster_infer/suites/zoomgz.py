@@ -14,7 +14,7 @@ from cluster_infer.parameters import Prior, make_prior
 from cluster_infer.suites.projection import compton_y
 from cluster_infer.suites.suite import Suite, find_islands, make_suite
 
-__all__ = ["HASHES", "URL", "download_zoomgz", "read_zoomgz"]
+__all__ = ["HASHES", "URL", "download", "download_zoomgz", "read_zoomgz"]
 
 URL = "https://raw.githubusercontent.com/Maxelee/CARPoolGP/d51b98001c742f6f0729665f04b157e64364e836/Data/"
 HASHES = {
@@ -33,7 +33,7 @@ _GAS_TABLES = {
 _MASS_OFFSET = 0.158
 
 
-def download_zoomgz(cache: Path | None = None, url: str = URL, hashes: Mapping[str, str] = HASHES) -> Path:
+def download(url: str, hashes: Mapping[str, str], cache: Path | None, otherwise: str) -> Path:
     """Fetch the files that ``cache`` lacks, check all against their SHA-256, and return the folder."""
     import pooch
 
@@ -45,9 +45,14 @@ def download_zoomgz(cache: Path | None = None, url: str = URL, hashes: Mapping[s
             raise OSError(
                 f"could not download {url}{name} ({error}). "
                 f"To work offline, set CLUSTER_INFER_DATA to a folder that holds {', '.join(hashes)}, "
-                "or use the suite 'mock'"
+                f"or {otherwise}"
             ) from error
     return folder
+
+
+def download_zoomgz(cache: Path | None = None, url: str = URL, hashes: Mapping[str, str] = HASHES) -> Path:
+    """The folder of the published files, which are fetched into ``cache`` once."""
+    return download(url, hashes, cache, "use the suite 'mock'")
 
 
 def _cell(row: dict[str, str], name: str, kind: type, line: int) -> Any:

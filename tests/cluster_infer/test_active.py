@@ -1,0 +1,155 @@
+import dataclasses
+
+import jax
+import numpy as np
+import pytest
+import tinygp
+from hypothesis import given
+from hypothesis import strategies as st
+
+import cluster_infer as ci
+from cluster_infer.common.devices import float64_on_cpu
+from cluster_infer.emulator.active import propose_pairs, write_proposal
+from cluster_infer.emulator.components import solve_components
+from cluster_infer.emulator.kernel import ProfileKernel, emulator_inputs, find_pairs, paired_noise
+from cluster_infer.emulator.model import Emulator, Scatter
+from cluster_infer.emulator.robust import standardise
+from cluster_infer.emulator.shared import pack_group
+from cluster_infer.suites.mock import mock_pairs
+from cluster_infer.suites.runs import read_runs
+
+KEY = jax.random.key(0)
+PRIOR = ci.make_prior({"a": (0, 1), "b": (1, 100)}, log=["b"])
+KERNEL = ProfileKernel(3.0, np.array([2.0, 1.0, 1.5]), np.array([0.5, 0, -0.3]), 1.0)
+SLOPE, DECAY = np.array([0.4, 0, -0.5]), np.full(3, 0.6)
+ISLANDS = ci.from_unit(PRIOR, [[0.2, 0.2], [0.3, 0.8], [0.8, 0.3], [0.7, 0.9]])
+
+
+def draw(seed, count):
+    rng = np.random.default_rng(seed)
+    return ci.from_unit(PRIOR, rng.random((count, 2))), rng.uniform(13, 15, count)
+
+
+def with_surrogates(theta, log_mass):
+    """``(pairs, 2, 3)`` inputs."""
+    offsets = ci.to_unit(PRIOR, theta)[:, None] - ci.to_unit(PRIOR, ISLANDS)[None]
+    nearest = ISLANDS[np.linalg.norm(offsets, axis=-1).argmin(1)]
+    return np.stack([emulator_inputs(PRIOR, x, log_mass) for x in (theta, nearest)], axis=1)
+
+
+@jax.jit
+def covariances(inputs):
+    pairs = find_pairs(np.arange(len(inputs)) // 2)
+    return KERNEL(inputs, inputs), paired_noise(inputs, pairs, jax.numpy.exp(inputs @ SLOPE), DECAY).value
+
+
+@pytest.fixture(scope="module")
+def known():
+    """An emulator of one number with known hyperparameters, rounded as a fit is; and its one component."""
+    inputs = np.vstack(with_surrogates(*draw(0, 30)))
+    values = np.sin(4 * inputs[:, :1]) + np.random.default_rng(1).normal(0, 0.3, (60, 1))
+    data = standardise(inputs, values)
+    with float64_on_cpu():
+        part = solve_components(*jax.device_get(covariances(inputs)), data, np.arange(60) // 2, 3)
+    group = pack_group(KERNEL, part, data.line, inputs[:, -1], 1)
+    groups, errors = jax.tree.map(lambda x: np.array([x], "f4"), group)
+    scatter = Scatter(np.linspace(13, 15, 60), None, np.ones((60, 1)), None)
+    layout = ci.make_suite(PRIOR, *draw(0, 1), {"x": [1]}).layout
+    return Emulator(inputs.astype("f4"), np.arange(1), groups, errors, scatter, layout, False), part
+
+
+def test_picks_and_variances_equal_refactorising_with_tinygp(known):
+    (emulator, part), candidates, targets = known, draw(2, 24), draw(3, 40)
+    proposal = propose_pairs(KEY, emulator, 5, candidates=candidates, targets=targets)
+    pairs, at = with_surrogates(*candidates), emulator_inputs(PRIOR, *targets)
+
+    @jax.jit
+    def variance(inputs):
+        """Rows of NaN are pairs that have not been run: they get a huge noise."""
+        run = ~jax.numpy.isnan(inputs[:, 0])
+        inputs = jax.numpy.nan_to_num(inputs)
+        noise = tinygp.noise.Dense(covariances(inputs)[1] + jax.numpy.diag(1e12 * ~run))
+        process = tinygp.GaussianProcess(part.ratio[0] * KERNEL, inputs, noise=noise)
+        unit = process.predict(0 * inputs[:, 0], at, return_var=True)[1].mean()
+        return unit * part.variance[0] * part.mixing[0, 0] ** 2
+
+    with float64_on_cpu():
+        added, picks = np.full((5, 2, 3), np.nan), []
+        variances = [variance(np.vstack([emulator.inputs, *added]))]
+        for step in range(5):
+            trials = np.full(24, np.inf)
+            for row in set(range(24)) - set(picks):
+                added[step] = pairs[row]
+                trials[row] = variance(np.vstack([emulator.inputs, *added]))
+            picks.append(trials.argmin())
+            added[step] = pairs[picks[-1]]
+            variances.append(trials.min())
+    assert proposal.picks.tolist() == picks
+    np.testing.assert_allclose(proposal.variance, variances, rtol=2e-3)
+    np.testing.assert_allclose(np.diff(proposal.variance), np.diff(variances), rtol=0.02)
+    np.testing.assert_allclose(
+        emulator_inputs(PRIOR, proposal.surrogate, proposal.log_mass), added[:, 1], atol=1e-6
+    )
+
+
+@given(st.integers(0, 1000))
+def test_picks_ignore_the_order_of_candidates_and_never_raise_the_variance(known, seed):
+    candidates, order = draw(seed, 24), np.random.default_rng(seed).permutation(24)
+    first, second = (
+        propose_pairs(KEY, known[0], 5, candidates=tuple(x[rows] for x in candidates), targets=40)
+        for rows in (slice(None), order)
+    )
+    assert first.picks.tolist() == order[second.picks].tolist()
+    assert len(set(first.picks)) == 5
+    assert (np.diff(first.variance) < 0).all()
+    assert first.variance[-1] > 0
+
+
+def test_a_proposal_for_the_mock(mock, emulator, points, tmp_path):
+    targets = points[0][:64], points[1][:64]
+    proposal = propose_pairs(KEY, emulator, 4, candidates=50, targets=targets, mass_range=(14, 14.5))
+    exact = dataclasses.replace(emulator.errors, excess=0 * emulator.errors.excess)
+    error = np.hstack(list(ci.predict(dataclasses.replace(emulator, errors=exact), *targets).error.values()))
+    np.testing.assert_allclose(
+        proposal.variance[0], np.mean(error**2 / np.mean(emulator.scatter.std**2, 0)), 0.01
+    )
+    assert (np.abs(proposal.log_mass - 14.25) <= 0.25).all()
+    offsets = ci.to_unit(mock.prior, proposal.surrogate)[:, None] - ci.to_unit(mock.prior, mock.theta[200:])
+    assert np.abs(offsets).max(-1).min(-1).max() < 1e-6
+
+    write_proposal(tmp_path / "next.csv", proposal, first_id=1_000_000)
+    runs = read_runs(tmp_path / "next.csv", mock.prior)
+    assert (runs.keys[-1], runs.seeds[1:4]) == ("1000007", ["pair1000000", "pair1000002", "pair1000002"])
+    np.testing.assert_allclose([runs.theta[::2], runs.theta[1::2]], proposal[:2], rtol=1e-5)
+
+
+def test_mock_pairs_share_their_scatter(points):
+    theta, log_mass = points
+    moved = np.roll(theta, 1, axis=0)
+    haloes = mock_pairs(theta, moved, log_mass, seed=0)["temperature"].reshape(2, 300, 30)
+    residuals = np.log(haloes / ci.mock_mean([theta, moved], [log_mass] * 2)["temperature"])
+    assert 0.85 < np.corrcoef(residuals.reshape(2, -1))[0, 1] < 0.95
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"count": 0}, "from 1 to the 1024 candidates"),
+        ({"candidates": 10**9}, "ask for fewer"),
+        ({"targets": 0.5}, "positive number of points"),
+        ({"mass_range": (1e13, 1e14)}, "log10"),
+        ({"mass_range": (14, 13)}, "low, high"),
+        ({"candidates": ([[0.5, 1000]], [14])}, "b = 1000"),
+        ({"islands": [0.5, 10]}, "islands must have shape"),
+    ],
+)
+def test_bad_requests(known, options, message):
+    with pytest.raises(ValueError, match=message):
+        propose_pairs(KEY, known[0], **{"count": 1} | options)
+
+
+def test_emulators_that_cannot_propose(known):
+    with pytest.raises(ValueError, match="paper recipe"):
+        propose_pairs(KEY, dataclasses.replace(known[0], errors=None), 1)
+    with pytest.raises(ValueError, match="islands="):
+        propose_pairs(KEY, dataclasses.replace(known[0], inputs=known[0].inputs[::2]), 1)
