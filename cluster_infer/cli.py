@@ -32,6 +32,54 @@ def demo(
 
 
 @app.command()
+def infer(
+    table: Annotated[
+        Path,
+        typer.Argument(
+            help="CSV, ECSV, FITS or whitespace table with the columns profile, radius, value and error; and "
+            "optionally unit, radius_unit, stack, log_mass, n_halos and mass_width."
+        ),
+    ],
+    out: Out,
+    statistic: Annotated[str, typer.Option(help="How the haloes were stacked: geometric, mean or median.")],
+    suite: Source = "zoomgz",
+    log_mass: Annotated[float | None, typer.Option(help="Mean of the members' log10 masses in Msun.")] = None,
+    n_halos: Annotated[int | None, typer.Option(help="Number of members.")] = None,
+    mass: Annotated[str, typer.Option(help="Definition of that mass: m200c or m500c.")] = "m200c",
+    mass_width: Annotated[float, typer.Option(help="Full width of the mass bin in dex.")] = 0.0,
+    assumed_h: Annotated[
+        float | None, typer.Option(help="The h that the kpc, Msun and densities assume. Real data has one.")
+    ] = None,
+    covariance: Annotated[
+        Path | None, typer.Option(help="Matrix (text, .npy or FITS) in the order and units of the rows.")
+    ] = None,
+    fix: Annotated[list[str] | None, typer.Option(help="NAME=VALUE, such as h=0.674; repeatable.")] = None,
+    prior: Annotated[
+        list[str] | None,
+        typer.Option(help="NAME=MEAN+-SD, a normal prior on the physical value; repeatable."),
+    ] = None,
+    floor: Annotated[float, typer.Option(help="Systematic error of each bin, in dex.")] = 0.02,
+    calibration: Annotated[float, typer.Option(help="Fractional error shared by a profile type.")] = 0.05,
+    draws: Annotated[int, typer.Option(min=50, max=100_000, help="Of each of the four chains.")] = 500,
+    seed: Seed = 0,
+) -> None:
+    """From a table of observed stacks to a joint posterior, a fit test and figures. The suite is at z = 0."""
+    from cluster_infer.infer_command import run_inference
+    from cluster_infer.survey.survey import Survey
+
+    reading = {
+        "log_mass": log_mass,
+        "n_halos": n_halos,
+        "covariance": covariance,
+        "mass": mass,
+        "h": assumed_h,
+    }
+    with running():
+        survey = Survey(statistic.lower(), mass_width=mass_width, floor=floor, calibration=calibration)
+        run_inference(table, suite, out.expanduser(), survey, fix or [], prior or [], draws, seed, **reading)
+
+
+@app.command()
 def study(
     name: Annotated[
         str,

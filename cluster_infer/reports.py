@@ -25,16 +25,25 @@ from cluster_infer.suites.load import load_suite
 from cluster_infer.suites.suite import island_folds
 from cluster_infer.survey.survey import Survey
 
-__all__ = ["report_search", "report_studies", "run_demo", "save_study"]
+__all__ = [
+    "make_console",
+    "prepare_folder",
+    "report_search",
+    "report_studies",
+    "run_demo",
+    "save_figure",
+    "save_study",
+]
 
 _MIN_STACKS = 3
 
 
-def _console() -> Console:
+def make_console() -> Console:
+    """Standard output, on which users' text is printed as it is."""
     return Console(markup=False, highlight=False, emoji=False)
 
 
-def _prepare(out: Path) -> None:
+def prepare_folder(out: Path) -> None:
     """Fail before the long work if nothing can be written."""
     try:
         out.mkdir(parents=True, exist_ok=True)
@@ -43,13 +52,14 @@ def _prepare(out: Path) -> None:
         raise OSError(f"cannot write into the folder {out}: {error.strerror}") from error
 
 
-def _save_figure(path: Path, figure: Figure) -> None:
+def save_figure(path: Path, figure: Figure) -> None:
+    """Write a figure atomically."""
     with atomic_path(path) as scratch:
         figure.savefig(scratch)
 
 
 def _print_scores(result: Holdout, scores: dict[str, Metrics]) -> None:
-    console, held, haloes = _console(), result.held, scores["haloes"]
+    console, held, haloes = make_console(), result.held, scores["haloes"]
     console.print(f"\n{'MOCK DATA: ' * held.layout.mock}{held.layout.source}")
     console.print(
         f"Trained on {len(result.emulator.inputs)} haloes; scored on {len(held)} haloes "
@@ -87,7 +97,7 @@ def run_demo(source: str, out: Path, statistic: str, seed: int) -> None:
     survey = Survey(
         statistic, profiles=[name for name in suite.layout.names if name not in suite.layout.signed]
     )
-    _prepare(out)
+    prepare_folder(out)
     result = hold_out(jax.random.key(seed), suite, survey, island_folds(suite) == 0, progress=True)
     cases = {"haloes": (result.halo_posterior, result.held.theta)}
     if len(result.stacks.theta) >= _MIN_STACKS:
@@ -104,13 +114,13 @@ def run_demo(source: str, out: Path, statistic: str, seed: int) -> None:
         for row in zip(suite.prior.names, *metrics, strict=True)
     ]
     write_csv(out / "scores.csv", ("variant", "parameter", *Metrics._fields, "source"), rows)
-    _save_figure(out / "profiles.png", plot_profiles(result.emulator, result.held))
-    _save_figure(out / "recovery.png", plot_recovery(*cases["haloes"]))
-    _save_figure(
+    save_figure(out / "profiles.png", plot_profiles(result.emulator, result.held))
+    save_figure(out / "recovery.png", plot_recovery(*cases["haloes"]))
+    save_figure(
         out / "coverage.png",
         plot_coverage({f"{len(case[1])} held-out {label}": case for label, case in cases.items()}),
     )
-    _console().print(f"Scores, figures and the fitted models are in {out}", soft_wrap=True)
+    make_console().print(f"Scores, figures and the fitted models are in {out}", soft_wrap=True)
 
 
 def save_study(out: str | Path, study: Study) -> None:
@@ -144,13 +154,13 @@ def save_study(out: str | Path, study: Study) -> None:
         ]
     write_csv(out / f"{study.name}.csv", header, rows)
     for stem, figure in plot_study(study).items():
-        _save_figure(out / f"{stem}.png", figure)
+        save_figure(out / f"{stem}.png", figure)
         figure.set_layout_engine("none")  # The layout is found, and finding it is most of the work.
-        _save_figure(out / f"{stem}.pdf", figure)
+        save_figure(out / f"{stem}.pdf", figure)
 
 
 def _print_study(study: Study) -> None:
-    console = _console()
+    console = make_console()
     console.print(
         f"\n{study.name}: {'MOCK DATA: ' * study.layout.mock}{study.layout.source}\n{study.caveat}",
         soft_wrap=True,
@@ -172,12 +182,12 @@ def report_studies(name: str, source: str, out: Path, seed: int, recipe: str | N
     suite, key = load_suite(source), jax.random.key(seed)
     recipes = {x: None if STUDIES[x].recipe else recipe for x in STUDIES} if name == "all" else {name: recipe}
     setups = [make_setup(key, x, suite, recipes[x], progress=True, **settings) for x in recipes]
-    _prepare(out)
+    prepare_folder(out)
     for setup in setups:
         study = STUDIES[setup.name].run(setup)
         _print_study(study)
         save_study(out, study)
-    _console().print(f"Tables and figures are in {out}", soft_wrap=True)
+    make_console().print(f"Tables and figures are in {out}", soft_wrap=True)
 
 
 def report_search(
@@ -191,7 +201,7 @@ def report_search(
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     key, suite = jax.random.key(seed), load_suite(source)
     setup = make_setup(key, "headline", suite, recipe, False, points, True, epochs=epochs)
-    _prepare(out)
+    prepare_folder(out)
     train, validation, _ = setup.tables()
     search = search_training(
         key,
@@ -206,7 +216,7 @@ def report_search(
     options = " ".join(
         f"--{name.replace('_', '-')} {value:.3g}" for name, value in search.best_params.items()
     )
-    _console().print(
+    make_console().print(
         f"{'MOCK DATA: ' * suite.layout.mock}{suite.layout.source}; {recipe} recipe\n"
         f"Lowest validation loss: {search.best_value:.2f}. To use these settings, give cluster-infer study\n"
         f"{options} --epochs {epochs}",

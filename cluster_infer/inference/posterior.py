@@ -1,5 +1,6 @@
 """Marginal posteriors, and what can be read from them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,9 +15,18 @@ from cluster_infer.inference.mlp import PRIOR_STD
 from cluster_infer.parameters import Prior, check_theta, coordinate_bounds, from_unit, to_unit
 from cluster_infer.suites.suite import Layout
 
-__all__ = ["Posterior", "physical_moments", "quantiles", "ranks", "score", "unit_metrics"]
+__all__ = [
+    "CONSTRAINED",
+    "Posterior",
+    "parameter_lines",
+    "physical_moments",
+    "quantiles",
+    "ranks",
+    "score",
+    "unit_metrics",
+]
 
-_CONSTRAINED = 0.9  # Of the prior's standard deviation.
+CONSTRAINED = 0.9  # Of the prior's standard deviation.
 
 
 @jax.tree_util.register_dataclass
@@ -44,7 +54,7 @@ class Posterior:
     @property
     def constrained(self) -> np.ndarray:
         """``(..., parameters)`` whether ``std`` is under 90% of the prior's; elsewhere this is the prior."""
-        return _unit_moments(self)[1] < _CONSTRAINED * PRIOR_STD
+        return _unit_moments(self)[1] < CONSTRAINED * PRIOR_STD
 
     def __repr__(self) -> str:
         if isinstance(self.mean, jax.core.Tracer) or np.ndim(self.mean) == 0:
@@ -53,12 +63,18 @@ class Posterior:
         lines = [f"FLAGGED: {flags} of {np.size(self.flagged)} unlike the training data"] if flags else []
         lines.append(f"Posterior of shape {self.mean.shape}; {self.layout.source}")
         if self.mean.ndim == 1:
-            width = max(map(len, self.names))
-            rows = zip(self.names, *quantiles(self), self.constrained, strict=True)
-            for name, low, median, high, constrained in rows:
-                note = "" if constrained else "  unconstrained"
-                lines.append(f"  {name:<{width}} {median:10.4g}  68% in [{low:.4g}, {high:.4g}]{note}")
+            remarks = ["" if constrained else "  unconstrained" for constrained in self.constrained]
+            lines += parameter_lines(self.names, quantiles(self), remarks)
         return "\n".join(lines)
+
+
+def parameter_lines(names: Sequence[str], percentiles: np.ndarray, remarks: Sequence[str]) -> list[str]:
+    """A line for each parameter, from its ``(3, parameters)`` 16th, 50th and 84th percentiles."""
+    width = max(map(len, names))
+    return [
+        f"  {name:<{width}} {median:10.4g}  68% in [{low:.4g}, {high:.4g}]{remark}"
+        for name, low, median, high, remark in zip(names, *percentiles, remarks, strict=True)
+    ]
 
 
 def _unit_moments(posterior: Posterior) -> tuple[np.ndarray, np.ndarray]:

@@ -13,11 +13,10 @@ from cluster_infer.parameters import coordinate_bounds, to_coordinate
 from cluster_infer.plots.style import (
     BLUE,
     COLOURS,
-    GREY,
     ORANGE,
+    coverage_axes,
     panels,
     parameter_label,
-    plain,
     profile_label,
     radius_label,
 )
@@ -109,25 +108,6 @@ def plot_coverage(cases: Mapping[str, tuple[Posterior, np.ndarray]]) -> Figure:
     )
     for ax, (label, (posterior, theta)) in zip(axes, cases.items(), strict=True):
         held = (np.abs(2 * ranks(posterior, theta) - 1) <= levels[:, None, None]).mean(1)
-        noise = 2 * np.sqrt(levels * (1 - levels) / len(theta))
-        ax.fill_between(
-            levels,
-            levels - noise,
-            levels + noise,
-            color=GREY,
-            alpha=0.15,
-            lw=0,
-            label="±2σ if all were independent",
-        )
-        ax.plot(levels, held, color=BLUE, lw=0.5, alpha=0.4)[0].set_label("Each parameter")
-        ax.plot(levels, held.mean(1), color=ORANGE, lw=2, label="All parameters")
-        ax.plot([0, 1], [0, 1], color="black", lw=0.8)
-        ax.set(
-            xlim=(0, 1),
-            ylim=(0, 1),
-            xlabel="Probability in the interval",
-            ylabel="Share that hold the truth",
-            title=plain(label),
-        )
+        coverage_axes(ax, levels, held, len(theta), label)
     axes[0].legend(frameon=False, fontsize=8)
     return figure

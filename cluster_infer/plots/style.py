@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import numpy as np
 from matplotlib.figure import Figure
 
 from cluster_infer.suites.suite import Layout
@@ -12,6 +13,7 @@ __all__ = [
     "COLOURS",
     "GREY",
     "ORANGE",
+    "coverage_axes",
     "panels",
     "parameter_label",
     "plain",
@@ -24,6 +26,7 @@ COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#0
 BLUE, ORANGE, GREY = COLOURS[0], COLOURS[1], "#555555"
 _PROFILES = {
     "gas_density": r"Gas density [cm$^{-3}$]",
+    "electron_density": r"Electron density [cm$^{-3}$]",
     "temperature": "Temperature [keV]",
     "metallicity": r"Metallicity [$Z_\odot$]",
     "xray": r"X-ray [erg s$^{-1}$ cm$^{-2}$ sr$^{-1}$]",
@@ -97,3 +100,15 @@ def panels(
         ax.tick_params(which="both", direction="in", labelsize=8)
     figure.suptitle(f"{plain(title)}\n{'MOCK DATA: ' * layout.mock}{plain(layout.source)}", fontsize=11)
     return figure, axes[:count]
+
+
+def coverage_axes(ax: Any, levels: np.ndarray, held: np.ndarray, cases: int, title: str) -> None:
+    """Draw the ``(levels, parameters)`` shares of so many intervals that hold the truth."""
+    noise = 2 * np.sqrt(levels * (1 - levels) / cases)
+    label = "±2σ if all were independent"
+    ax.fill_between(levels, levels - noise, levels + noise, color=GREY, alpha=0.15, lw=0, label=label)
+    ax.plot(levels, held, color=BLUE, lw=0.5, alpha=0.4)[0].set_label("Each parameter")
+    ax.plot(levels, held.mean(1), color=ORANGE, lw=2, label="All parameters")
+    ax.plot([0, 1], [0, 1], color="black", lw=0.8)
+    ax.set(xlim=(0, 1), ylim=(0, 1), title=plain(title))
+    ax.set(xlabel="Probability in the interval", ylabel="Share that hold the truth")

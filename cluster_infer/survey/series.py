@@ -14,9 +14,16 @@ from cluster_infer.survey.simulate import Draws, compose, normals_needed
 from cluster_infer.survey.stacking import uniforms_needed
 from cluster_infer.survey.survey import Survey
 
-__all__ = ["simulate_series"]
+__all__ = ["mass_modes", "simulate_series"]
 
 _MODES = 5  # Of an error's smooth variation with mass.
+
+
+def mass_modes(emulator: Emulator, log_masses: np.ndarray) -> np.ndarray:
+    """``(bins, masses, modes)`` unit vectors, whose products correlate a component's error between masses."""
+    levels, axes = np.linalg.eigh(mass_correlations(emulator, log_masses))
+    shapes = (axes * np.sqrt(np.maximum(levels, 0))[:, None, :])[..., -_MODES:]
+    return shapes / np.linalg.norm(shapes, axis=2, keepdims=True)
 
 
 @jax.jit
@@ -40,9 +47,7 @@ def simulate_series(
     Independent draws would let many masses average away errors that they have in common.
     """
     rng, layout, rows = host_rng(key), emulator.layout, len(theta)
-    levels, axes = np.linalg.eigh(mass_correlations(emulator, log_masses))
-    shapes = (axes * np.sqrt(np.maximum(levels, 0))[:, None, :])[..., -_MODES:]
-    shapes /= np.linalg.norm(shapes, axis=2, keepdims=True)
+    shapes = mass_modes(emulator, log_masses)
     modes = rng.standard_normal((shapes.shape[2], rows, layout.bins), "f4") @ emulator.scatter.coupling
     calibration = rng.standard_normal((rows, len(layout.names)), "f4")
     for i, log_mass in enumerate(log_masses):

@@ -22,7 +22,7 @@ from cluster_infer.emulator.predict import (
 from cluster_infer.emulator.process import component_errors, draw_error
 from cluster_infer.suites.suite import Layout
 from cluster_infer.survey.stacking import draw_stack, uniforms_needed
-from cluster_infer.survey.survey import Survey, observed_bins, per_bin
+from cluster_infer.survey.survey import Survey, observed_bins, per_bin, systematics
 
 __all__ = [
     "Draws",
@@ -80,13 +80,10 @@ def measure(
         multiplies each linear value, which can be negative.
     """
     per_floor, per_noise, per_type = jnp.split(normals, [layout.bins, 2 * layout.bins], axis=1)
-    floor, calibration, noise, absolute = (
-        per_bin(survey, setting, layout)[None]
-        for setting in ("floor", "calibration", "noise", "absolute_noise")
-    )
-    types = np.repeat(np.arange(len(layout.names)), list(map(len, layout.radii)))
-    logs += floor * per_floor
-    logs += np.log10(1 + calibration) * per_type[:, types]
+    noise, absolute = (per_bin(survey, setting, layout)[None] for setting in ("noise", "absolute_noise"))
+    floor, calibration, types = systematics(survey, layout)
+    logs += floor[None] * per_floor
+    logs += calibration[None] * per_type[:, types]
     factor = jnp.ones_like(logs)
     if noise.any() or absolute.any():
         excess = jnp.minimum(np.log10(np.maximum(absolute, 1e-300)) - logs, 30)

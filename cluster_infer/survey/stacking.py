@@ -23,9 +23,9 @@ def _members(emulator: Emulator) -> int:
     return min(pool_size(len(emulator.inputs)), _MAX_MEMBERS)
 
 
-def uniforms_needed(emulator: Emulator, survey: Survey) -> int:
-    """How many random numbers :func:`draw_stack` takes for each stack."""
-    return _members(emulator) * (2 if survey.mass_width else 1)
+def uniforms_needed(emulator: Emulator, survey: Survey, most_halos: int = _MAX_MEMBERS) -> int:
+    """How many random numbers :func:`draw_stack` takes for each stack of up to ``most_halos``."""
+    return min(_members(emulator), most_halos) * (2 if survey.mass_width else 1)
 
 
 def effective_count(n_halos: Any, pool: int) -> jax.Array:
@@ -74,10 +74,16 @@ def draw_stack(
     theta: jax.Array,
     log_mass: jax.Array,
     n_halos: jax.Array,
+    rescale: jax.Array | None = None,
 ) -> jax.Array:
-    """``(rows, bins)`` log10 of random stacks with halo scatter as their only error, for one chunk."""
-    members, scatter = _members(emulator), emulator.scatter
-    present = jnp.arange(members)[None, :] < effective_count(n_halos, members)[:, None]
+    """``(rows, bins)`` log10 of random stacks with halo scatter as their only error, for one chunk.
+
+    One row of ``theta``, ``log_mass`` and ``n_halos`` serves for all. If members are stacked on radii scaled
+    by their own size, ``rescale`` is the two ``(bins, bins)`` matrices that move the profiles of the lightest
+    and the heaviest to the radii of the middle one.
+    """
+    members, scatter = uniforms.shape[1] // (2 if survey.mass_width else 1), emulator.scatter
+    present = jnp.arange(members)[None, :] < effective_count(n_halos, _members(emulator))[:, None]
     centre = central_logs(emulator, theta, log_mass)
     if not survey.mass_width:
         ranks = jnp.broadcast_to(mass_rank(scatter, log_mass)[:, None], present.shape)
@@ -92,6 +98,8 @@ def draw_stack(
             lambda step: central_logs(emulator, theta, jnp.clip(middle + step, *MASS_RANGE)),
             jnp.array([-reach, 0, reach]),
         )
+        if rescale is not None:
+            low, high = jnp.matmul(jnp.stack([low, high]), rescale, precision="highest")
         curvature = (high + low) / 2 - mid
         slope = (high - low) / 2 + 2 * curvature * ((log_mass - middle) / reach)[:, None]
         ranks = mass_rank(scatter, log_mass[:, None] + reach * place)

@@ -10,7 +10,7 @@ import numpy as np
 
 from cluster_infer.suites.suite import Layout
 
-__all__ = ["MAX_MASS_WIDTH", "STATISTICS", "Survey", "observed_bins", "per_bin"]
+__all__ = ["MAX_MASS_WIDTH", "STATISTICS", "Survey", "observed_bins", "per_bin", "systematics"]
 
 STATISTICS = ("geometric", "mean", "median")
 MAX_MASS_WIDTH = 3.0
@@ -106,6 +106,12 @@ def per_bin(survey: Survey, setting: str, layout: Layout) -> np.ndarray:
             raise ValueError(f"the {setting} of {name} needs 1 or {len(bins)} finite values, got {numbers}")
         bins[:] = numbers
     return table
+
+
+def systematics(survey: Survey, layout: Layout) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Three ``(bins,)``: each bin's own error in dex, the error shared with its type, and the type."""
+    types = np.repeat(np.arange(len(layout.names)), list(map(len, layout.radii)))
+    return per_bin(survey, "floor", layout), np.log10(1 + per_bin(survey, "calibration", layout)), types
 
 
 def observed_bins(survey: Survey, layout: Layout) -> np.ndarray:

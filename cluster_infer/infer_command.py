@@ -1,0 +1,148 @@
+"""What ``cluster-infer infer`` writes and prints."""
+
+import re
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from cluster_infer.common.storage import atomic_path
+from cluster_infer.common.tables import write_csv
+from cluster_infer.files import save
+from cluster_infer.inference.model import Model, ObservationWarning, make_model
+from cluster_infer.inference.nuts import ConvergenceWarning, sample_posterior
+from cluster_infer.inference.predictive import predictive
+from cluster_infer.inference.samples import Samples
+from cluster_infer.plots.joint import plot_corner, plot_predictive
+from cluster_infer.reports import make_console, prepare_folder, save_figure
+from cluster_infer.studies.cache import cached_emulator
+from cluster_infer.suites.load import load_suite
+from cluster_infer.survey.survey import Survey
+from cluster_infer.survey.tables import read_observations
+
+__all__ = ["run_inference", "save_inference"]
+
+_FILES = (
+    "posterior.csv",
+    "bins.csv",
+    "samples.csv",
+    "samples.h5",
+    "summary.txt",
+    "corner.png",
+    "predictive.png",
+)
+_NUMBER = r"\s*([+-]?(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?)\s*"
+
+
+def _write_posterior(path: Path, samples: Samples) -> None:
+    """Every parameter in the suite's order; a fixed one has its value for all three percentiles."""
+    layout, fit, free = samples.layout, samples.fit, samples.free
+    percentiles = np.quantile(samples.theta, (0.5, 0.16, 0.84), axis=(0, 1))
+    checks, status = np.full((3, len(free)), np.nan), np.full(len(free), "fixed", object)
+    checks[:, free] = samples.contraction, samples.r_hat, samples.ess
+    status[free] = np.where(samples.constrained, "constrained", "unconstrained")
+    common = (
+        str(fit.flagged),
+        fit.probability,
+        str(samples.converged),
+        "MOCK DATA: " * layout.mock + layout.source,
+    )
+    header = "parameter median low high status contraction r_hat ess flagged fit_probability converged source"
+    rows = zip(layout.prior.names, *percentiles, status, *checks, strict=True)
+    write_csv(path, header.split(), [(*row, *common) for row in rows])
+
+
+def _write_bins(path: Path, model: Model, samples: Samples) -> None:
+    """Every bin of the observations, used or not."""
+    forward, prediction = model.forward, predictive(model, samples)
+    status = np.where(model.suspect, "suspect", "used")
+    used = zip(forward.error, *prediction.bands[[2, 1, 3]], prediction.pull, status, strict=True)
+    rows = [
+        (x.name, *row, *((np.nan,) * 5 + (reason,) if reason else next(used)))
+        for x, reasons in zip(forward.observations, forward.reasons, strict=True)
+        for *row, reason in zip(x.profile, x.radius, x.radius_unit, x.value, reasons, strict=True)
+    ]
+    write_csv(
+        path,
+        [
+            "stack",
+            "profile",
+            "radius",
+            "radius_unit",
+            "value",
+            "error",
+            "median",
+            "low",
+            "high",
+            "pull",
+            "status",
+        ],
+        rows,
+    )
+
+
+def save_inference(out: str | Path, model: Model, samples: Samples) -> None:
+    """Write the tables, the draws and the two figures of ``cluster-infer infer`` into the folder ``out``."""
+    posterior, bins, draws, whole, summary, corner, bands = (Path(out).expanduser() / name for name in _FILES)
+    _write_posterior(posterior, samples)
+    _write_bins(bins, model, samples)
+    write_csv(draws, samples.names, samples.table.tolist())
+    save(whole, samples)
+    with atomic_path(summary) as scratch:
+        scratch.write_text(f"{samples}\n", "utf-8")
+    save_figure(corner, plot_corner(samples))
+    save_figure(bands, plot_predictive(model, samples))
+
+
+def _assignments(option: str, form: str, words: Sequence[str], pattern: str) -> dict[str, list[float]]:
+    found: dict[str, list[float]] = {}
+    for word in words:
+        if not (match := re.fullmatch(rf"\s*(.+?)\s*={pattern}", word)):
+            raise ValueError(f"{option} takes {form}, got {word!r}")
+        if match[1] in found:
+            raise ValueError(f"{option} names {match[1]} twice")
+        found[match[1]] = list(map(float, match.groups()[1:]))
+    return found
+
+
+def _normal_priors(words: Sequence[str]) -> dict[str, Any]:
+    from numpyro.distributions import Normal
+
+    found = _assignments("--prior", "NAME=MEAN+-SD", words, rf"{_NUMBER}(?:\+/?-|±){_NUMBER}")
+    if narrow := [name for name, (_, std) in found.items() if std <= 0]:
+        raise ValueError(f"the prior of {narrow[0]} needs a positive width; or use --fix")
+    return {name: Normal(*numbers) for name, numbers in found.items()}
+
+
+def run_inference(
+    table: Path,
+    source: str,
+    out: Path,
+    survey: Survey,
+    fix: Sequence[str],
+    prior: Sequence[str],
+    draws: int,
+    seed: int,
+    **reading: Any,
+) -> None:
+    """Read a table with the ``reading`` arguments of ``read_observations``, sample, and report."""
+    fixed = {name: x for name, (x,) in _assignments("--fix", "NAME=VALUE", fix, _NUMBER).items()}
+    priors, observations = _normal_priors(prior), read_observations(table, survey, **reading)
+    for given in filter(None, (table, reading["covariance"], source)):
+        if Path(given).expanduser().resolve() in [(out / name).resolve() for name in _FILES]:
+            raise ValueError(f"the results would replace {given}: choose another folder")
+    emulator, console = cached_emulator(load_suite(source, mass=observations[0].mass)), make_console()
+    with warnings.catch_warnings():  # All that they say is printed.
+        warnings.simplefilter("ignore", ObservationWarning)
+        warnings.simplefilter("ignore", ConvergenceWarning)
+        model = make_model(emulator, observations, priors=priors, fixed=fixed)
+        prepare_folder(out)
+        console.print(str(model.fit), soft_wrap=True)
+        samples = sample_posterior(jax.random.key(seed), model, draws=draws, progress=True)
+    console.print(str(samples).removeprefix(f"{model.fit}\n"), soft_wrap=True)
+    save_inference(out, model, samples)
+    reminder = " They are FLAGGED: see the first lines." * model.fit.flagged
+    console.print(f"Tables, draws and figures are in {out}.{reminder}", soft_wrap=True)

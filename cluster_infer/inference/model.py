@@ -1,0 +1,185 @@
+"""The joint model of one or more observed stacks: priors, likelihood and fit test."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from cluster_infer.emulator.model import Emulator
+from cluster_infer.emulator.predict import as_points, map_points
+from cluster_infer.inference.examples import usual_masses
+from cluster_infer.inference.goodness import LEVEL, FitTest, fit_probability, make_reference, suspect_runs
+from cluster_infer.inference.likelihood import Density, log_density, make_density, to_theta
+from cluster_infer.inference.linearise import linearise
+from cluster_infer.inference.priors import prior_table, unit_values
+from cluster_infer.parameters import from_unit
+from cluster_infer.suites.suite import Layout
+from cluster_infer.survey.forward import Forward, make_forward, predict_logs
+from cluster_infer.survey.observation import Observation
+from cluster_infer.survey.spread import DRAWS, scatter_covariance
+
+__all__ = ["Model", "ObservationWarning", "condition", "log_likelihood", "make_model", "numpyro_model"]
+
+
+class ObservationWarning(UserWarning):
+    """Bins of an observation were left out, or the suite cannot explain it."""
+
+
+class Prediction(NamedTuple):
+    """``(DRAWS, parameters)`` unit normals, and the ``(DRAWS, bins)`` mean log10 stacks at those priors."""
+
+    normals: np.ndarray
+    logs: np.ndarray
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Model:
+    """Observed stacks, ready to sample. Build it with :func:`make_model`.
+
+    Attributes:
+        fit: The goodness of fit, which needs no sampling.
+        notes: What was left out or assumed, in words.
+        suspect: ``(bins,)`` those that a failed fit test names.
+        forward: The used bins, and how the suite would produce them.
+        prediction: Draws from the priors.
+        logs: ``(bins,)`` the measurements as log10 values.
+        noise: ``(bins, bins)`` their covariance.
+        density: The likelihood; a pytree.
+        guess: The mean and covariance of the posterior's unit normals, if the model were linear.
+    """
+
+    fit: FitTest
+    notes: tuple[str, ...]
+    suspect: np.ndarray
+    forward: Forward
+    prediction: Prediction
+    logs: np.ndarray
+    noise: np.ndarray
+    density: Density
+    guess: tuple[np.ndarray, np.ndarray]
+
+    @property
+    def layout(self) -> Layout:
+        """That of the suite."""
+        return self.forward.emulator.layout
+
+    @property
+    def free(self) -> np.ndarray:
+        """``(parameters,)`` whether each is inferred, and not fixed."""
+        return np.ptp(self.density.priors, axis=1) > 0
+
+    def __repr__(self) -> str:
+        size = f"{len(self.logs)} bins in {len(self.forward.observations)} stack(s)"
+        return "\n".join([str(self.fit), f"Model of {size}; {self.layout.source}", *self.notes])
+
+
+def _mass_notes(forward: Forward) -> tuple[list[str], list[str]]:
+    """Stacks beyond the suite's masses, and stacks where it has few haloes."""
+    known, (light, heavy) = forward.emulator.scatter.log_mass, usual_masses(forward.emulator)
+    masses = [x.log_mass for x in forward.observations]
+    beyond = [x for x in masses if not known[0] - 1e-4 <= x <= known[-1] + 1e-4]
+    return (
+        [f"log_mass {x:g} is beyond the suite's {known[0]:.2f} to {known[-1]:.2f}" for x in beyond],
+        [
+            f"Few of the suite's haloes are near log_mass {x:g}: 96% lie in {light:.2f} to {heavy:.2f}."
+            for x in masses
+            if not light - 1e-4 <= x <= heavy + 1e-4 and x not in beyond
+        ],
+    )
+
+
+def condition(forward: Forward, priors: np.ndarray, prediction: Prediction, values: np.ndarray) -> Model:
+    """The model of ``(bins,)`` measured ``values``; the other arguments do not depend on them."""
+    spread, mean = forward.spread, prediction.logs.mean(0)
+    scatter, gaussian = scatter_covariance(spread, spread.scatter), spread.error + spread.systematic
+    before = np.atleast_2d(np.cov(prediction.logs.T)) + scatter + gaussian
+    logs, noise = linearise(values, forward.noise, forward.fraction, mean, before)
+
+    first = forward.geometry.first
+    reference = make_reference(spread, prediction.logs, noise, 1.0 * (first[:, None] == np.unique(first)))
+    probability, (reasons, notes) = fit_probability(reference, logs - mean), _mass_notes(forward)
+    suspect = np.zeros(len(logs), bool)
+    for start, end, offset in (
+        suspect_runs(reference, logs - mean, forward.series) if probability < LEVEL else []
+    ):
+        suspect[start : end + 1] = True
+        size = f"{abs(offset):.2g} dex" if (values[start : end + 1] > 0).all() and abs(offset) < 50 else "far"
+        reasons.append(f"{forward.describe(start, end)}: {size} too {'high' if offset > 0 else 'low'}")
+    fit = FitTest(probability, bool(reasons), tuple(reasons))
+
+    offset = spread.scatter.mean(0)
+    density = make_density(
+        forward.emulator, forward.geometry, priors, logs - offset, mean - offset, scatter, gaussian + noise
+    )
+    normals = prediction.normals - prediction.normals.mean(0)
+    slopes = normals.T @ (prediction.logs - mean) / len(normals)
+    gain = slopes @ reference.precision
+    guess = gain @ (logs - mean), normals.T @ normals / len(normals) - gain @ slopes.T
+    return Model(fit, (*forward.notes, *notes), suspect, forward, prediction, logs, noise, density, guess)
+
+
+def make_model(
+    emulator: Emulator,
+    observations: Observation | Sequence[Observation],
+    *,
+    priors: Mapping[str, Any] | None = None,
+    fixed: Mapping[str, float] | None = None,
+) -> Model:
+    """The likelihood of stacks that share one set of parameters, and the test of whether the suite fits them.
+
+    Args:
+        emulator: From ``fit_emulator``, with the observations' definition of mass.
+        observations: From ``read_observations`` or ``make_observation``; no halo may be in two of them.
+        priors: ``{parameter: NumPyro distribution}`` of physical values, which is cut to the suite's box.
+            The others are uniform in the box, as the suite sampled them.
+        fixed: ``{parameter: physical value}``.
+
+    Warns:
+        ObservationWarning: If the fit test fails, or measured bins lie outside the suite's radii.
+    """
+    if not isinstance(emulator, Emulator):
+        raise TypeError(f"expected an emulator from fit_emulator, got {type(emulator).__name__}")
+    table = prior_table(emulator.prior, priors or {}, fixed or {})
+    normals = np.random.default_rng(2).standard_normal((DRAWS, len(table)))
+    theta = from_unit(emulator.prior, unit_values(table, normals))
+    forward = make_forward(emulator, observations, theta, from_unit(emulator.prior, table[:, [0, -1]].T))
+    model = condition(forward, table, Prediction(normals, predict_logs(forward, theta)), forward.value)
+    for message in [str(model.fit)] * model.fit.flagged + [
+        x for x in model.notes if "outside the suite" in x
+    ]:
+        warnings.warn(message, ObservationWarning, stacklevel=2)
+    return model
+
+
+@jax.jit
+def _log_likelihood(density: Density, theta: jax.Array) -> jax.Array:
+    return map_points(lambda rows: log_density(density, rows), theta, size=1024)
+
+
+def log_likelihood(model: Model, theta: Any) -> jax.Array:
+    """``(...)`` for ``(..., parameters)`` physical values, without the priors, for samplers of your own.
+
+    Works under ``jit``, ``vmap`` and ``grad`` of ``theta``, where values outside the box give NaN.
+    """
+    return _log_likelihood(model.density, as_points(model.forward.emulator, theta, 14.0)[0])
+
+
+def numpyro_model(model: Model) -> dict[str, jax.Array]:
+    """A NumPyro model, to sample or to call inside your own. It returns ``{parameter: physical value}``.
+
+    Its one latent site, ``latent``, holds a unit normal for each parameter. Each free parameter is a
+    deterministic site under its own name, and the likelihood is the factor ``stacks``.
+    """
+    import numpyro
+
+    normal = numpyro.distributions.Normal(jnp.zeros(len(model.free))).to_event(1)
+    theta = to_theta(model.density, jnp.asarray(numpyro.sample("latent", normal))[None])
+    numpyro.factor("stacks", log_density(jax.device_put(model.density), theta)[0])
+    return {
+        name: numpyro.deterministic(name, theta[0, i]) if model.free[i] else theta[0, i]
+        for i, name in enumerate(model.layout.prior.names)
+    }

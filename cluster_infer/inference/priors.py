@@ -1,0 +1,97 @@
+"""Priors as tables of quantiles: every parameter is a function of one unit normal, whatever its prior."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from scipy.special import ndtr
+
+from cluster_infer.common.devices import float64_on_cpu
+from cluster_infer.parameters import Prior, coordinate_bounds, from_unit, to_unit
+
+__all__ = ["find_parameter", "prior_std", "prior_table", "unit_values"]
+
+_REACH, _KNOTS = 8.0, 1025
+_NORMALS = np.linspace(-_REACH, _REACH, _KNOTS)
+_CELLS, _NEGLIGIBLE = 2**14, 40.0  # A density is integrated where its log is within so much of the peak.
+_LEAST_INSIDE = 1e-3
+_SHORT_NAMES = {"h": "HubbleParam", "omega_m": "Omega0", "omega_b": "OmegaBaryon"}
+
+
+def find_parameter(prior: Prior, name: str) -> int:
+    """The column of a parameter, in any letter case; ``h``, ``Omega_m`` and ``Omega_b`` are understood."""
+    if name in prior.names:
+        return prior.names.index(name)
+    for spelling in (name, _SHORT_NAMES.get(name.lower(), name)):
+        if len(found := [i for i, x in enumerate(prior.names) if x.lower() == spelling.lower()]) == 1:
+            return found[0]
+    raise ValueError(f"{name!r} is not one of the parameters: {', '.join(prior.names)}")
+
+
+def _quantiles(single: Prior, distribution: Any) -> np.ndarray:
+    """The table's row for a NumPyro distribution of the physical value, cut to the box."""
+    name, ends = single.names[0], np.array([0.0, 1.0])
+    if getattr(distribution, "batch_shape", None) != () or distribution.event_shape:
+        raise TypeError(f"the prior of {name} must be a NumPyro distribution of one number; or use fixed=")
+    for _ in range(3):
+        edges = np.linspace(*ends, _CELLS + 1)
+        physical = from_unit(single, edges[:, None])[:, 0]
+        middles = (physical[1:] + physical[:-1]) / 2
+        with float64_on_cpu():
+            allowed = np.asarray(distribution.support(middles))
+            safe = np.where(allowed, middles, distribution.support.feasible_like(middles))
+            logs = np.where(allowed, np.asarray(distribution.log_prob(safe)), -np.inf)
+        if not (mass := np.exp(logs) * np.diff(physical)).any() and not np.isfinite(logs).any():
+            break
+        ends = edges[np.flatnonzero(logs > logs.max() - _NEGLIGIBLE)[[0, -1]] + [0, 1]]
+    if not mass.sum() >= _LEAST_INSIDE:
+        raise ValueError(
+            f"the prior of {name} has next to no probability in its range, {single.low[0]:g} to "
+            f"{single.high[0]:g}: give it in physical values, not logarithms"
+        )
+    # Each tail is summed from its own end, which keeps its precision.
+    below, above = (np.append(0, np.cumsum(x)) / mass.sum() for x in (mass, mass[::-1]))
+    tail = ndtr(-abs(_NORMALS))
+    return np.where(_NORMALS < 0, np.interp(tail, below, edges), np.interp(tail, above, edges[::-1]))
+
+
+def prior_table(prior: Prior, priors: Mapping[str, Any], fixed: Mapping[str, float]) -> np.ndarray:
+    """``(parameters, knots)`` unit-cube quantiles; a fixed parameter's row is constant."""
+    table, seen = np.tile(ndtr(_NORMALS), (len(prior.names), 1)), set()
+    for name, choice, is_fixed in [(*x, False) for x in priors.items()] + [(*x, True) for x in fixed.items()]:
+        if (i := find_parameter(prior, name)) in seen:
+            raise ValueError(f"{prior.names[i]} is given more than one prior or fixed value")
+        seen.add(i)
+        single = Prior(
+            *(x[i : i + 1] for x in (prior.names, prior.low, prior.high, prior.log, prior.fiducial))
+        )
+        if not is_fixed:
+            table[i] = _quantiles(single, choice)
+            continue
+        unit = to_unit(single, [float(choice)])[0]
+        if not abs(unit - 0.5) <= 0.5 + 1e-6:
+            raise ValueError(
+                f"{prior.names[i]} = {choice:g} is outside its range, {prior.low[i]:g} to {prior.high[i]:g}"
+            )
+        table[i] = np.clip(unit, 0, 1)
+    if not np.ptp(table, axis=1).any():
+        raise ValueError("every parameter is fixed, which leaves nothing to infer")
+    return table
+
+
+def prior_std(prior: Prior, table: np.ndarray) -> np.ndarray:
+    """``(parameters,)`` standard deviations in the prior's coordinate."""
+    weights, (low, high) = np.exp(-(_NORMALS**2) / 2), coordinate_bounds(prior)
+    offsets = table - np.average(table, axis=1, weights=weights, keepdims=True)
+    return (high - low) * np.sqrt(np.average(offsets**2, axis=1, weights=weights))
+
+
+def unit_values(table: Any, normals: Any) -> Any:
+    """``(rows, parameters)`` unit normals as points of the unit cube, which then follow the priors."""
+    xp: Any = jnp if isinstance(normals, jax.Array) else np
+    place = xp.clip((normals + _REACH) / (2 * _REACH) * (_KNOTS - 1), 0, _KNOTS - 1.001)
+    knot = place.astype(int)
+    low, high = (xp.take_along_axis(xp.asarray(table).T, knot + step, axis=0) for step in (0, 1))
+    return low + (place - knot) * (high - low)

@@ -1,0 +1,138 @@
+"""Draws from a joint posterior, and what can be read from them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy import special, stats
+
+from cluster_infer.inference.goodness import FitTest
+from cluster_infer.inference.posterior import CONSTRAINED, parameter_lines
+from cluster_infer.parameters import to_coordinate
+from cluster_infer.suites.suite import Layout
+
+__all__ = ["MAX_R_HAT", "Samples", "diagnose"]
+
+MAX_R_HAT, _FEWEST, _MOST_DIVERGENT = 1.02, 100, 0.01
+
+
+def diagnose(chains: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Split R-hat and the bulk effective sample size of ``(chains, draws, parameters)``, from their ranks."""
+    from numpyro.diagnostics import effective_sample_size, gelman_rubin
+
+    def normal(x: np.ndarray) -> np.ndarray:
+        ranks = stats.rankdata(x.reshape(-1, x.shape[2]), axis=0)
+        return special.ndtri((ranks - 0.375) / (len(ranks) + 0.25)).reshape(x.shape)
+
+    half = chains.shape[1] // 2
+    halves = np.concatenate([chains[:, :half], chains[:, -half:]])
+    bulk, tails = normal(halves), normal(abs(halves - np.median(halves, axis=(0, 1))))
+    with np.errstate(invalid="ignore", divide="ignore"):  # A chain that never moved.
+        ess = effective_sample_size(bulk)
+        most = chains[..., 0].size * np.log10(chains[..., 0].size)  # For chains that alternate.
+        return np.maximum(gelman_rubin(bulk), gelman_rubin(tails)), np.where(
+            ess < 0, most, np.minimum(ess, most)
+        )
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Samples:
+    """The result of ``sample_posterior``. Its ``(free,)`` arrays follow ``names``.
+
+    Attributes:
+        theta: ``(chains, draws, parameters)`` physical values, fixed ones included.
+        free: ``(parameters,)`` whether each was inferred.
+        prior_std: ``(free,)`` in the prior's coordinate.
+        r_hat: ``(free,)`` rank-normalised split R-hat.
+        ess: ``(free,)`` bulk effective sample size.
+        diverging: ``(chains, draws)``.
+        fit: The goodness of fit. If it is ``flagged``, do not use the rest.
+        notes: What was left out or assumed.
+        layout: That of the suite.
+    """
+
+    theta: np.ndarray
+    free: np.ndarray
+    prior_std: np.ndarray
+    r_hat: np.ndarray
+    ess: np.ndarray
+    diverging: np.ndarray
+    fit: FitTest
+    notes: tuple[str, ...]
+    layout: Layout
+
+    def _of_free(self, entries: Any) -> list[Any]:
+        return [x for x, free in zip(entries, self.free, strict=True) if free]
+
+    @property
+    def names(self) -> list[str]:
+        """The free parameters."""
+        return self._of_free(self.layout.prior.names)
+
+    @property
+    def chains(self) -> dict[str, np.ndarray]:
+        """``{name: (chains, draws)}`` physical values, as ArviZ and corner take them."""
+        return dict(zip(self.names, self._of_free(np.moveaxis(self.theta, 2, 0)), strict=True))
+
+    @property
+    def table(self) -> np.ndarray:
+        """``(chains * draws, free)`` physical values, as GetDist and corner take them."""
+        return self.theta[..., self.free].reshape(-1, len(self.names))
+
+    @property
+    def coordinates(self) -> np.ndarray:
+        """``table`` in the prior's coordinate: log10 for log-sampled parameters."""
+        return to_coordinate(self.layout.prior, self.theta)[..., self.free].reshape(-1, len(self.names))
+
+    @property
+    def ranges(self) -> dict[str, tuple[float, float]]:
+        """The physical edges of the box, which GetDist needs for its densities."""
+        prior = self.layout.prior
+        return dict(zip(self.names, self._of_free(zip(prior.low, prior.high, strict=True)), strict=True))
+
+    @property
+    def contraction(self) -> np.ndarray:
+        """``(free,)`` 1 - posterior variance / prior variance, in the prior's coordinate."""
+        return 1 - self.coordinates.var(0) / self.prior_std**2
+
+    @property
+    def constrained(self) -> np.ndarray:
+        """``(free,)`` whether the standard deviation is under 90% of the prior's."""
+        return self.contraction > 1 - CONSTRAINED**2
+
+    @property
+    def converged(self) -> bool:
+        """Whether each R-hat is under 1.02 and each ``ess`` over 100, and under 1% of draws diverged."""
+        mixed = (self.r_hat < MAX_R_HAT) & (self.ess > _FEWEST)
+        return bool(mixed.all() and self.diverging.mean() < _MOST_DIVERGENT)
+
+    def quantiles(self, levels: ArrayLike = (0.16, 0.5, 0.84)) -> np.ndarray:
+        """``(levels, free)`` physical values."""
+        return np.quantile(self.table, np.asarray(levels, float), axis=0)
+
+    @property
+    def health(self) -> str:
+        """The sampler's diagnostics, in words."""
+        return (
+            f"{'Converged' if self.converged else 'NOT CONVERGED'}: {self.diverging.size} draws, R-hat up to "
+            f"{self.r_hat.max():.3f}, effective sample size {self.ess.min():.0f} or more, "
+            f"{self.diverging.sum()} divergences."
+        )
+
+    def __repr__(self) -> str:
+        remarks = [
+            f"  contraction {x:.2f}" if constrained else "  unconstrained"
+            for x, constrained in zip(self.contraction, self.constrained, strict=True)
+        ]
+        fixed = zip(self.layout.prior.names, self.theta[0, 0], self.free, strict=True)
+        return "\n".join(
+            [
+                str(self.fit),
+                self.health,
+                f"{'MOCK DATA: ' * self.layout.mock}{self.layout.source}",
+                *self.notes,
+                *parameter_lines(self.names, self.quantiles(), remarks),
+                *(f"  {name} is fixed at {value:.6g}" for name, value, free in fixed if not free),
+            ]
+        )
