@@ -1,6 +1,7 @@
 """Extraction of a synthetic snapshot of 10 million cells: accuracy, memory, and time against reading it."""
 
 import argparse
+import os
 import shutil
 import tempfile
 from pathlib import Path
@@ -80,9 +81,24 @@ def extract(folder):
     return timed(extract_suite, folder, folder / "runs.csv", folder / "suite.h5", prior=prior)[0]
 
 
-def measure(folder):
-    seconds = [(timed(read, folder)[0], extract(folder)) for _ in range(3)]
-    return *np.median(seconds, axis=0).tolist(), seconds[0][1], peak_gigabytes()
+def evict(folder):
+    """Drop the snapshot from the page cache (Linux), so that it is read from the disk."""
+    for path in Path(folder).glob("run_0/snapdir_090/*.hdf5"):
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def measure(folder, repeats):
+    """The first call's seconds, the medians of reading and extracting from each source, and the memory."""
+    first, medians = extract(folder), {}
+    for source, prepare in {"page cache": lambda _: None, "disk": evict}.items():
+        seconds = []
+        for function in (read, extract) * repeats:
+            prepare(folder)
+            seconds.append(timed(function, folder)[0] if function is read else function(folder))
+        medians[source] = np.median(np.reshape(seconds, (-1, 2)), axis=0).tolist()
+    return first, medians, peak_gigabytes()
 
 
 def accuracy(suite):
@@ -109,14 +125,12 @@ if __name__ == "__main__":
     for form in arguments.formats:
         with tempfile.TemporaryDirectory() as folder:
             in_fresh_process(write, folder, arguments.cells, form)
-            reading, extracting, first, memory = in_fresh_process(measure, folder)
-            figure = (
-                f"{extracting:.3f} s / {reading:.3f} s = {extracting / reading:.2f}; first call {first:.2f} s"
-            )
-            verdict(
-                f"{form}: time over that of reading from the page cache (3)",
-                figure,
-                extracting <= 3 * reading,
-            )
+            first, medians, memory = in_fresh_process(measure, folder, 1 if form == "gzip" else 5)
+            print(f"{form}: the first call, which imports astropy and compiles, takes {first:.2f} s")
+            for source, (reading, extracting) in medians.items():
+                figure = f"{extracting:.3f} s / {reading:.3f} s = {extracting / reading:.2f}"
+                verdict(
+                    f"time over that of reading, from the {source} (3)", figure, extracting <= 3 * reading
+                )
             verdict("peak memory (2 GB)", f"{memory:.2f} GB", memory < 2)
             accuracy(ci.load_suite(Path(folder) / "suite.h5"))

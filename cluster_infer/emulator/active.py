@@ -140,7 +140,7 @@ def propose_pairs(
         del parts
         if not variance.sum() > 0:
             raise ValueError("every output of this emulator is constant, so it has no variance to reduce")
-        picks, reductions = jax.device_get(choose_pairs(np.vstack(pairs), basis, processes, int(count)))
+        picks, reductions = jax.device_get(choose_pairs(np.concatenate(pairs), basis, processes, int(count)))
     variance = variance.sum() - np.cumsum([0, *reductions])
     return Proposal(base[picks], surrogate[picks], log_mass[picks], picks, variance, prior)
 

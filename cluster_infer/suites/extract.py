@@ -27,6 +27,7 @@ from cluster_infer.suites.xray import load_cooling, xray_brightness
 __all__ = ["Extraction", "extract_suite"]
 
 PathLike = str | os.PathLike[str]
+Profiles = dict[str, np.ndarray]
 _METHOD = 1  # Raise this when the profiles of the same files change, so that kept haloes are measured again.
 _SAME_REDSHIFT = 0.01
 _SAME_PARAMETER = 0.01  # Relative; tables and parameter files round differently.
@@ -138,7 +139,7 @@ def _measure(
 
 def _profiles(
     haloes: list[Halo], radii: np.ndarray, solar: float, cooling: RegularGridInterpolator | None
-) -> dict[str, np.ndarray]:
+) -> Profiles:
     density, temperature, metals = np.stack([halo.gas for halo in haloes], axis=1)
     profiles = {"gas_density": density, "temperature": temperature, "metallicity": metals / solar}
     # Beyond a zoom's last cell there is no gas. An empty shell further in is unresolved, and stays missing.
@@ -147,11 +148,11 @@ def _profiles(
     if cooling is not None:
         profiles["xray"] = xray_brightness(radii, density, temperature, metallicity, cooling)
     profiles["compton_y"] = compton_y(radii, density, temperature)
-    return {name: table for name, table in profiles.items() if (table > 0).any()}
+    return {name: table for name, table in profiles.items() if name == "compton_y" or (table > 0).any()}
 
 
 def _build(
-    runs: Runs, prior: Prior, folders: dict[int, Path], haloes: list[Halo], shells: Shells, profiles: dict
+    runs: Runs, prior: Prior, folders: dict[int, Path], haloes: list[Halo], shells: Shells, profiles: Profiles
 ) -> Suite:
     redshifts = np.array([halo.redshift for halo in haloes])
     if np.ptp(redshifts) > _SAME_REDSHIFT:
@@ -187,8 +188,13 @@ def _notes(suite: Suite, runs: Runs, given: dict[int, Path], xray: bool) -> list
     lists = {
         "Rows of the table without a folder": [key for row, key in enumerate(runs.keys) if row not in given],
         "Columns that are not in the prior, and were not read": runs.unused,
-        "Left out, since the snapshots hold no metals": [x for x in wanted if x not in suite.profiles],
+        "Left out, since no halo has a value; they need GFM_Metallicity": [
+            x for x in wanted if x not in suite.profiles
+        ],
         "Left out, since some haloes lack it": [] if "m500c" in suite.masses else ["M500c"],
+        "Haloes that lack projected bins, since a sight line meets an empty shell": [
+            str(number) for number in suite.ids[np.isnan(suite.profiles["compton_y"]).any(1)]
+        ],
         "Radii in kpc at which no halo has gas; narrow the shells before fitting": [
             f"{radius:.4g}" for radius in suite.radii["temperature"][counts == 0]
         ],

@@ -70,20 +70,20 @@ def _sum_cells(
     cells: dict[str, jax.Array], centre: jax.Array, box: float, kpc: float, shells: Shells
 ) -> jax.Array:
     """``(4, shells)`` sums of m, m / μ outside star-forming cells, m u μ and m Z, in one pass."""
-    offsets = (cells["Coordinates"] - centre[None, :]) * (1 / box)
-    x, y, z = (offsets - jnp.round(offsets)).T
-    squared = ((x**2 + y**2 + z**2) * (box * kpc / shells.inner) ** 2).astype(jnp.float32)
+    offsets = ((cells["Coordinates"][:, axis] - centre[axis]) * (1 / box) for axis in range(3))
+    squared = sum((x - jnp.round(x)).astype(jnp.float32) ** 2 for x in offsets)  # Wrapped, then rounded.
+    squared *= jnp.float32(box * kpc / shells.inner) ** 2
     steps = jnp.log(squared) * (shells.count / 2 / math.log(shells.outer / shells.inner))
-    # Row 0 takes the cells inside the first shell, and the last row those beyond. NaN must reach a shell.
-    lost = jnp.isnan(squared)
-    rows = jnp.where(lost, 1, jnp.clip(steps + 1, 0, shells.count + 1)).astype(jnp.int32)
+    # Three more columns take the cells inside the first shell, those beyond the last, and those at NaN.
+    columns = jnp.where(jnp.isnan(steps), shells.count + 2, jnp.clip(steps + 1, 0, shells.count + 1))
 
-    mass = jnp.where(lost, jnp.nan, cells["Masses"])
+    mass = cells["Masses"]
     particles = (1 + 3 * _HYDROGEN) / 4 + _HYDROGEN * cells.get("ElectronAbundance", _IONISED)  # 1 / μ
     diffuse = jnp.where(cells.get("StarFormationRate", 0) > 0, 0, mass * particles)
     terms = mass, diffuse, mass * cells["InternalEnergy"] / particles, mass * cells.get("GFM_Metallicity", 0)
-    sums = jnp.zeros((shells.count + 2, 4)).at[rows]
-    return sums.add(jnp.stack(terms, axis=1).astype(float), mode="promise_in_bounds")[1:-1].T
+    slots = jnp.zeros((4, shells.count + 3)).at[:, columns.astype(jnp.int32)]
+    sums = slots.add(jnp.stack(terms).astype(float), mode="promise_in_bounds")
+    return jnp.where(sums[0, -1] == 0, sums[:, 1:-2], jnp.nan)
 
 
 def _padded(values: np.ndarray) -> np.ndarray:

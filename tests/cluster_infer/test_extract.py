@@ -202,6 +202,7 @@ def test_empty_shells(run, tmp_path):
     result = run(tmp_path / "sims/zoom_10")
     for table in result.suite.profiles.values():
         assert np.flatnonzero(table[0] > 0).tolist() == list(range(2, 25))
+    assert result.notes[-2].endswith("empty shell: 10")
     assert "no halo has gas" in result.notes[-1]
 
 
@@ -287,7 +288,9 @@ def test_a_chosen_group_and_a_snapshot_without_metals(run, tmp_path):
     result = run(tmp_path / "sims/zoom_10")
     np.testing.assert_allclose(result.suite.log_mass, 14 - np.log10(2))
     assert result.suite.layout.names == ("gas_density", "temperature", "compton_y")
-    assert result.notes == ["Left out, since the snapshots hold no metals: metallicity, xray"]
+    assert result.notes == [
+        "Left out, since no halo has a value; they need GFM_Metallicity: metallicity, xray"
+    ]
 
 
 def test_from_the_command_to_an_emulator(tmp_path, emissivity):
@@ -357,6 +360,16 @@ def test_xray_reproduces_the_published_table(zoomgz):
     gas = (zoomgz.profiles[name] for name in ("gas_density", "temperature", "metallicity"))
     ratios = xray_brightness(zoomgz.radii["temperature"], *gas, load_cooling()) / zoomgz.profiles["xray"]
     assert np.abs(np.log10(np.nanquantile(ratios, [0.16, 0.84]))).max() < 0.006
+
+
+def test_the_pinned_hash_admits_the_real_emissivities(zoomgz_folder, tmp_path, monkeypatch):
+    """The table is already in the cache, so pooch only checks it."""
+    (tmp_path / "zoomgz").mkdir()
+    shutil.copy(zoomgz_folder / "etable_05_2keV.hdf5", tmp_path / "zoomgz")
+    monkeypatch.setenv("CLUSTER_INFER_DATA", str(tmp_path))
+    monkeypatch.setattr("pooch.os_cache", lambda name: tmp_path)
+    monkeypatch.setattr("pooch.core.stream_download", lambda *_, **__: pytest.fail("the hash differs"))
+    assert load_cooling().values.shape == (101, 21)
 
 
 def test_real_arepo_output(real_data):
