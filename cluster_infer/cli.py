@@ -1,7 +1,7 @@
 """The ``cluster-infer`` command. It imports the numerical code only to run it, so that help is instant."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -46,7 +46,10 @@ def infer(
     log_mass: Annotated[float | None, typer.Option(help="Mean of the members' log10 masses in Msun.")] = None,
     n_halos: Annotated[int | None, typer.Option(help="Number of members.")] = None,
     mass: Annotated[str, typer.Option(help="Definition of that mass: m200c or m500c.")] = "m200c",
-    mass_width: Annotated[float, typer.Option(help="Full width of the mass bin in dex.")] = 0.0,
+    mass_width: Annotated[
+        float | None,
+        typer.Option(help="Full width of the mass bin in dex. If not given, a range is allowed for."),
+    ] = None,
     assumed_h: Annotated[
         float | None, typer.Option(help="The h that the kpc, Msun and densities assume. Real data has one.")
     ] = None,
@@ -67,15 +70,10 @@ def infer(
     from cluster_infer.infer_command import run_inference
     from cluster_infer.survey.survey import Survey
 
-    reading = {
-        "log_mass": log_mass,
-        "n_halos": n_halos,
-        "covariance": covariance,
-        "mass": mass,
-        "h": assumed_h,
-    }
+    reading: dict[str, Any] = {"log_mass": log_mass, "n_halos": n_halos, "covariance": covariance}
+    reading |= {"mass": mass, "h": assumed_h, "unknown_width": mass_width is None}
     with running():
-        survey = Survey(statistic.lower(), mass_width=mass_width, floor=floor, calibration=calibration)
+        survey = Survey(statistic.lower(), mass_width=mass_width or 0, floor=floor, calibration=calibration)
         run_inference(table, suite, out.expanduser(), survey, fix or [], prior or [], draws, seed, **reading)
 
 

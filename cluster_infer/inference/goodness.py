@@ -1,16 +1,19 @@
 """Could the suite have produced this observation, at any parameters that the priors allow?"""
 
+import itertools
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 from scipy.linalg import cho_factor, cho_solve
 
-from cluster_infer.survey.spread import Spread, scatter_covariance
+from cluster_infer.survey.forward import Forward
+from cluster_infer.survey.spread import scatter_covariance
 
-__all__ = ["LEVEL", "FitTest", "Reference", "fit_probability", "make_reference", "suspect_runs"]
+__all__ = ["FitTest", "Reference", "judge", "make_reference"]
 
-LEVEL = 0.01
+_FLAGGED, _DOUBTFUL = 0.01, 0.05
+_BETTER = 0.5  # A swap is suggested if it lowers the log of χ² by this much.
 _MOST_RUNS, _SUSPECT = 8, 4.0  # Runs of bins are named while they are off by so many standard deviations.
 
 
@@ -21,7 +24,7 @@ class FitTest:
     Attributes:
         probability: The share of the suite's simulated observations that fit as badly, or worse.
         flagged: Whether that is under 1%, or a mass lies beyond the suite's. If so, do not use the posterior.
-        reasons: If flagged, the bins at fault, worst first, in words.
+        reasons: If that is under 5%, the bins at fault, worst first, in words.
     """
 
     probability: float
@@ -29,78 +32,109 @@ class FitTest:
     reasons: tuple[str, ...]
 
     def __str__(self) -> str:
-        if not self.flagged:
-            return f"Fit test passed: probability {self.probability:.2g}."
-        verdict = (
-            f"FLAGGED: the suite cannot explain this observation (fit probability {self.probability:.2g})."
-        )
-        return "\n  ".join([f"{verdict} Do not use the posterior.", *self.reasons])
+        chance = f"probability {self.probability:.2g}"
+        if self.flagged:
+            verdict = (
+                f"FLAGGED: the suite cannot explain this observation ({chance}). Do not use the posterior."
+            )
+        else:
+            verdict = f"Fit test passed{', but only just' * bool(self.reasons)}: {chance}."
+        return "\n  ".join([verdict, *self.reasons])
+
+
+class Checks(NamedTuple):
+    """The mistakes that the test looks for, besides a large χ².
+
+    Attributes:
+        mean: ``(bins,)`` log10 values that the priors predict.
+        groups: ``(bins, types)`` which bins belong to each profile type, whose level may be off.
+        swaps: For each two types, the ``(bins,)`` order that exchanges them wherever they share a radius.
+    """
+
+    mean: np.ndarray
+    groups: np.ndarray
+    swaps: dict[tuple[str, str], np.ndarray]
 
 
 class Reference(NamedTuple):
-    """What an observation is compared with.
+    """The ``(bins, bins)`` precision around the mean, and the statistics of simulated observations."""
 
-    Attributes:
-        precision: ``(bins, bins)`` of its offset from the prior's mean prediction.
-        groups: ``(bins, groups)`` which bins belong to each profile type.
-        statistics: ``(draws, 1 + groups)`` of simulated observations.
-    """
-
+    checks: Checks
     precision: np.ndarray
-    groups: np.ndarray
     statistics: np.ndarray
+
+
+def _checks(forward: Forward, mean: np.ndarray) -> Checks:
+    profile, geometry, swaps = forward.column("profile"), forward.geometry, {}
+    radius = geometry.log_radius[:, 0] + 100 * geometry.stack
+    for pair in itertools.combinations(np.unique(profile).tolist(), 2):
+        a, b = (np.flatnonzero(profile == name) for name in pair)
+        _, i, j = np.intersect1d(radius[a].round(3), radius[b].round(3), return_indices=True)
+        if len(i):
+            swaps[pair] = order = np.arange(len(mean))
+            order[a[i]], order[b[j]] = b[j], a[i]
+    return Checks(mean, 1.0 * (geometry.first[:, None] == np.unique(geometry.first)), swaps)
 
 
 def _inverse(covariance: np.ndarray) -> np.ndarray:
     return cho_solve(cho_factor(covariance), np.eye(len(covariance)))
 
 
-def _statistics(offsets: np.ndarray, precision: np.ndarray, groups: np.ndarray) -> np.ndarray:
-    """χ², then each type's level against what the rest predicts, in units of the misfit that remains."""
+def _swap_gains(checks: Checks, precision: np.ndarray, logs: np.ndarray) -> np.ndarray:
+    """``(rows, 1 + swaps)`` the log of the factor by which χ² falls with no swap, and with each."""
+    tables = (logs[:, order] - checks.mean for order in (np.arange(len(precision)), *checks.swaps.values()))
+    misfits = np.column_stack([np.log(4 + np.sum(x @ precision * x, axis=1)) for x in tables])
+    return misfits[:, :1] - misfits
+
+
+def _statistics(checks: Checks, precision: np.ndarray, logs: np.ndarray) -> np.ndarray:
+    """χ²; the best gain from a swap; each type's level given the rest, against the misfit that remains."""
+    offsets, groups = logs - checks.mean, checks.groups
     pulled = offsets @ precision
     chi2 = np.sum(pulled * offsets, axis=1, keepdims=True)
     levels = (pulled @ groups) ** 2 / np.diag(groups.T @ precision @ groups)
-    return np.hstack([chi2, levels / (len(precision) + chi2 - levels)])
+    gain = _swap_gains(checks, precision, logs).max(1, keepdims=True)
+    return np.hstack([chi2, gain, levels / (len(precision) + chi2 - levels)])
 
 
-def make_reference(spread: Spread, typical: np.ndarray, noise: np.ndarray, groups: np.ndarray) -> Reference:
-    """Simulate the test, given ``(DRAWS, bins)`` typical haloes of the prior and the log values' ``noise``.
+def make_reference(forward: Forward, predicted: np.ndarray, noise: np.ndarray) -> Reference:
+    """Simulate the test, given ``(DRAWS, bins)`` mean stacks of the priors and the log values' ``noise``.
 
     Each fold of haloes is judged by the covariance of the others, since a new halo had no part in it either.
     """
-    typical, gaussian = typical - typical.mean(0), spread.error + spread.systematic + noise
-    common = typical.T @ typical / len(typical) + gaussian
-    errors = np.random.default_rng(1).standard_normal(typical.shape) @ np.linalg.cholesky(gaussian).T
-    offsets = (typical + errors).reshape(spread.folds.shape) + spread.folds
+    spread, checks = forward.spread, _checks(forward, predicted.mean(0))
+    gaussian = spread.error + spread.systematic + noise
+    common = np.atleast_2d(np.cov(predicted.T)) + gaussian
+    errors = np.random.default_rng(1).standard_normal(predicted.shape) @ np.linalg.cholesky(gaussian).T
     statistics = [
-        _statistics(x, _inverse(common + scatter_covariance(spread, np.delete(spread.folds, i, 0))), groups)
-        for i, x in enumerate(offsets)
+        _statistics(
+            checks, _inverse(common + scatter_covariance(spread, np.delete(spread.folds, i, 0))), logs
+        )
+        for i, logs in enumerate((predicted + errors).reshape(spread.folds.shape) + spread.folds)
     ]
-    return Reference(
-        _inverse(common + scatter_covariance(spread, spread.scatter)), groups, np.vstack(statistics)
-    )
+    precision = _inverse(common + scatter_covariance(spread, spread.scatter))
+    return Reference(checks, precision, np.vstack(statistics))
 
 
-def fit_probability(reference: Reference, offsets: np.ndarray) -> float:
-    """The chance that the most extreme of the statistics is as extreme as it is for ``(bins,)`` offsets."""
-    table = np.vstack(
-        [_statistics(offsets[None], reference.precision, reference.groups), reference.statistics]
-    )
+def _probability(reference: Reference, logs: np.ndarray) -> float:
+    """The chance that the most extreme of the statistics is as extreme as it is for ``(bins,)`` logs."""
+    table = np.vstack([_statistics(reference.checks, reference.precision, logs[None]), reference.statistics])
     counts = np.array([len(x) - np.searchsorted(np.sort(x), x) for x in table.T], float)
-    # Half of the test's chance of a false alarm goes to χ², and half to the levels.
-    counts[1:] *= len(counts) - 1
+    # The levels together get the same chance of a false alarm as each of the other two statistics.
+    counts[2:] *= len(counts) - 2
     rarest = counts.min(0)
     return float(np.mean(rarest <= rarest[0]))
 
 
-def suspect_runs(
+def _suspect_runs(
     reference: Reference, offsets: np.ndarray, series: np.ndarray
 ) -> list[tuple[int, int, float]]:
     """Runs of neighbouring bins that the rest cannot explain: the first, the last and their offset in dex.
 
     ``series`` numbers the profile of each bin; a run stays within one.
     """
-    precision, size, runs = reference.precision, len(offsets), []
+    precision, size = reference.precision, len(offsets)
+    runs: list[tuple[int, int, float]] = []
     allowed = np.triu(series[:, None] == series[None])
     while len(runs) < _MOST_RUNS and allowed.any():
         pulls = np.append(0, np.cumsum(precision @ offsets))
@@ -117,3 +151,24 @@ def suspect_runs(
         precision = precision - precision[:, run] @ np.linalg.solve(precision[run, run], precision[run])
         allowed[: last + 1, first:] = False
     return runs
+
+
+def judge(forward: Forward, reference: Reference, logs: np.ndarray) -> tuple[FitTest, np.ndarray]:
+    """The test of ``(bins,)`` measured logs, and which bins it suspects."""
+    checks, known = reference.checks, forward.emulator.scatter.log_mass
+    probability, suspect = _probability(reference, logs), np.zeros(len(logs), bool)
+    reasons = [
+        f"log_mass {x.log_mass:g} is beyond the suite's {known[0]:.2f} to {known[-1]:.2f}"
+        for x in forward.observations
+        if not known[0] - 1e-4 <= x.log_mass <= known[-1] + 1e-4
+    ]
+    flagged = bool(reasons) or probability < _FLAGGED
+    if probability < _DOUBTFUL:
+        gains = _swap_gains(checks, reference.precision, logs[None])[0]
+        if gains.max() > _BETTER:
+            reasons.append("{} and {} fit better if swapped".format(*list(checks.swaps)[gains.argmax() - 1]))
+        for first, last, offset in _suspect_runs(reference, logs - checks.mean, forward.series):
+            suspect[first : last + 1] = True
+            size = f"{abs(offset):.2g} dex" if (forward.value[first : last + 1] > 0).all() else "far"
+            reasons.append(f"{forward.describe(first, last)}: {size} too {'high' if offset > 0 else 'low'}")
+    return FitTest(probability, flagged, tuple(reasons)), suspect

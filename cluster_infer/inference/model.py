@@ -12,7 +12,7 @@ import numpy as np
 from cluster_infer.emulator.model import Emulator
 from cluster_infer.emulator.predict import as_points, map_points
 from cluster_infer.inference.examples import usual_masses
-from cluster_infer.inference.goodness import LEVEL, FitTest, fit_probability, make_reference, suspect_runs
+from cluster_infer.inference.goodness import FitTest, judge, make_reference
 from cluster_infer.inference.likelihood import Density, log_density, make_density, to_theta
 from cluster_infer.inference.linearise import linearise
 from cluster_infer.inference.priors import prior_table, unit_values
@@ -77,19 +77,13 @@ class Model:
         return "\n".join([str(self.fit), f"Model of {size}; {self.layout.source}", *self.notes])
 
 
-def _mass_notes(forward: Forward) -> tuple[list[str], list[str]]:
-    """Stacks beyond the suite's masses, and stacks where it has few haloes."""
-    known, (light, heavy) = forward.emulator.scatter.log_mass, usual_masses(forward.emulator)
-    masses = [x.log_mass for x in forward.observations]
-    beyond = [x for x in masses if not known[0] - 1e-4 <= x <= known[-1] + 1e-4]
-    return (
-        [f"log_mass {x:g} is beyond the suite's {known[0]:.2f} to {known[-1]:.2f}" for x in beyond],
-        [
-            f"Few of the suite's haloes are near log_mass {x:g}: 96% lie in {light:.2f} to {heavy:.2f}."
-            for x in masses
-            if not light - 1e-4 <= x <= heavy + 1e-4 and x not in beyond
-        ],
-    )
+def _notes(forward: Forward) -> tuple[str, ...]:
+    light, heavy = usual_masses(forward.emulator)
+    rare = (x.log_mass for x in forward.observations if not light - 1e-4 <= x.log_mass <= heavy + 1e-4)
+    sparse = [
+        f"The suite has few haloes near log_mass {x:g}: 96% lie in {light:.2f} to {heavy:.2f}." for x in rare
+    ]
+    return (*sparse, *forward.notes)
 
 
 def condition(forward: Forward, priors: np.ndarray, prediction: Prediction, values: np.ndarray) -> Model:
@@ -99,17 +93,8 @@ def condition(forward: Forward, priors: np.ndarray, prediction: Prediction, valu
     before = np.atleast_2d(np.cov(prediction.logs.T)) + scatter + gaussian
     logs, noise = linearise(values, forward.noise, forward.fraction, mean, before)
 
-    first = forward.geometry.first
-    reference = make_reference(spread, prediction.logs, noise, 1.0 * (first[:, None] == np.unique(first)))
-    probability, (reasons, notes) = fit_probability(reference, logs - mean), _mass_notes(forward)
-    suspect = np.zeros(len(logs), bool)
-    for start, end, offset in (
-        suspect_runs(reference, logs - mean, forward.series) if probability < LEVEL else []
-    ):
-        suspect[start : end + 1] = True
-        size = f"{abs(offset):.2g} dex" if (values[start : end + 1] > 0).all() and abs(offset) < 50 else "far"
-        reasons.append(f"{forward.describe(start, end)}: {size} too {'high' if offset > 0 else 'low'}")
-    fit = FitTest(probability, bool(reasons), tuple(reasons))
+    reference = make_reference(forward, prediction.logs, noise)
+    fit, suspect = judge(forward, reference, logs)
 
     offset = spread.scatter.mean(0)
     density = make_density(
@@ -119,7 +104,7 @@ def condition(forward: Forward, priors: np.ndarray, prediction: Prediction, valu
     slopes = normals.T @ (prediction.logs - mean) / len(normals)
     gain = slopes @ reference.precision
     guess = gain @ (logs - mean), normals.T @ normals / len(normals) - gain @ slopes.T
-    return Model(fit, (*forward.notes, *notes), suspect, forward, prediction, logs, noise, density, guess)
+    return Model(fit, _notes(forward), suspect, forward, prediction, logs, noise, density, guess)
 
 
 def make_model(

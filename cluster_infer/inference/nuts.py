@@ -62,7 +62,7 @@ def _run_block(seed: Any, density: Density, start: Any, metric: Any, step: Any, 
         )
         # A chain whose count has passed the warm-up no longer adapts.
         state, draws = jax.lax.scan(draw, state._replace(i=jnp.where(adapt, 0, _BLOCK)), length=_BLOCK)
-    return Block(*draws, state.adapt_state.step_size[None])
+    return Block._make((*draws, state.adapt_state.step_size[None]))
 
 
 def _better_metric(metric: np.ndarray, blocks: Block) -> np.ndarray:
@@ -109,7 +109,7 @@ def sample_posterior(
     if min(chains, draws, warmup) < 1:
         raise ValueError(f"chains, draws and warmup must be 1 or more, got {chains}, {draws} and {warmup}")
     rng, density, (mean, metric) = host_rng(key), jax.device_put(model.density), model.guess
-    dtype, wide = density.target.dtype, jax.config.jax_enable_x64
+    dtype = density.target.dtype
 
     def run(starts: np.ndarray, metric: np.ndarray, step: float, adapt: bool, count: int = 1) -> Block:
         """So many blocks of every chain."""
@@ -117,7 +117,7 @@ def sample_posterior(
 
         def chain(job: tuple[np.ndarray, np.ndarray]) -> Block:
             start, blocks = job[0].astype(dtype), []
-            with jax.enable_x64(wide):  # The setting is per thread.
+            with jax.enable_x64(dtype == np.float64):  # The setting is per thread.
                 for seed in job[1]:
                     blocks.append(jax.device_get(_run_block(seed, density, start, *settings)))
                     start = blocks[-1].normals[-1]

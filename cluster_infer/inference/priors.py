@@ -1,5 +1,6 @@
 """Priors as tables of quantiles: every parameter is a function of one unit normal, whatever its prior."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -36,14 +37,15 @@ def _quantiles(single: Prior, distribution: Any) -> np.ndarray:
     if getattr(distribution, "batch_shape", None) != () or distribution.event_shape:
         raise TypeError(f"the prior of {name} must be a NumPyro distribution of one number; or use fixed=")
     for _ in range(3):
-        edges = np.linspace(*ends, _CELLS + 1)
+        edges = np.linspace(ends[0], ends[1], _CELLS + 1)
         physical = from_unit(single, edges[:, None])[:, 0]
         middles = (physical[1:] + physical[:-1]) / 2
         with float64_on_cpu():
             allowed = np.asarray(distribution.support(middles))
             safe = np.where(allowed, middles, distribution.support.feasible_like(middles))
             logs = np.where(allowed, np.asarray(distribution.log_prob(safe)), -np.inf)
-        if not (mass := np.exp(logs) * np.diff(physical)).any() and not np.isfinite(logs).any():
+        mass = np.exp(logs) * np.diff(physical)
+        if not np.isfinite(logs).any():
             break
         ends = edges[np.flatnonzero(logs > logs.max() - _NEGLIGIBLE)[[0, -1]] + [0, 1]]
     if not mass.sum() >= _LEAST_INSIDE:
@@ -64,9 +66,7 @@ def prior_table(prior: Prior, priors: Mapping[str, Any], fixed: Mapping[str, flo
         if (i := find_parameter(prior, name)) in seen:
             raise ValueError(f"{prior.names[i]} is given more than one prior or fixed value")
         seen.add(i)
-        single = Prior(
-            *(x[i : i + 1] for x in (prior.names, prior.low, prior.high, prior.log, prior.fiducial))
-        )
+        single = Prior(*(field[i : i + 1] for field in dataclasses.astuple(prior)))
         if not is_fixed:
             table[i] = _quantiles(single, choice)
             continue

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogFormatterSciNotation
 from scipy.ndimage import gaussian_filter
 
 from cluster_infer.inference.coverage import Coverage
@@ -72,13 +73,14 @@ def plot_corner(samples: Samples, names: Sequence[str] | None = None) -> Figure:
     }
     grid = figure.add_gridspec(size, size, wspace=0.08, hspace=0.08, **margins)
     limits = np.column_stack([table.min(0), table.max(0)]) + 1e-12 * np.array([-1, 1])
-    for row, column in zip(*np.tril_indices(size), strict=True):
+    for row, column in np.argwhere(np.tri(size)).tolist():
         ax = figure.add_subplot(grid[row, column], xlim=limits[column])
         ax.locator_params(nbins=3, prune="both")
         if row == column:
             ax.stairs(*np.histogram(table[:, row], 20), fill=True, color=colour, alpha=0.6)
             low, median, high = spans[:, row]
-            numbers = f"${median:.3g}_{{-{median - low:.2g}}}^{{+{high - median:.2g}}}$"
+            below, above = (float(f"{x:.2g}") for x in (median - low, high - median))
+            numbers = rf"$\mathregular{{{float(f'{median:.3g}'):g}_{{-{below:g}}}^{{+{above:g}}}}}$"
             ax.set_title(f"{parameter_label(names[row])} = {numbers}", fontsize=8, y=1)
             ax.set_yticks([])
         else:
@@ -118,6 +120,8 @@ def plot_predictive(model: Model, samples: Samples) -> Figure:
             ylabel=profile_label(profile[rows[0]]),
         )
         ax.set_title(plain(name), fontsize=9)
+        for axis in (ax.xaxis, ax.yaxis):
+            axis.set_minor_formatter(LogFormatterSciNotation(minor_thresholds=(0.9, 0.3)))
     return figure
 
 
@@ -125,7 +129,7 @@ def plot_calibration(coverage: Coverage) -> Figure:
     """The ranks of the truths, and the marginal and joint coverage."""
     title, levels = f"Calibration of {len(coverage.ranks)} joint posteriors", coverage.levels
     figure, (ranks, marginal, joint) = panels(3, 3, (3.8, 3.6), title, coverage.layout)
-    ranks.hist(coverage.ranks.ravel(), 10, (0, 1), density=True, color=BLUE, alpha=0.6)
+    ranks.hist(coverage.ranks.ravel(), bins=10, range=(0, 1), density=True, color=BLUE, alpha=0.6)
     ranks.axhline(1, color="black", lw=0.8)
     ranks.set(xlim=(0, 1), xlabel="Rank of the truth", ylabel="Density", title="All parameters")
     coverage_axes(marginal, levels, coverage.marginal, len(coverage.ranks), "Marginal")

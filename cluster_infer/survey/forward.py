@@ -84,6 +84,8 @@ class Forward:
                 notes.append(
                     f"Radii in {unit} assume M200c = 1.44 M500c, since the mass is {observation.mass}."
                 )
+            if observation.unknown_width and (widest := observation.mass_width):
+                notes.append(f"The mass bin's width is not stated, so 0 to {widest:g} dex is allowed for.")
         if any(x.h is None for x in self.observations):
             notes.append("No h is stated, so kpc, Msun and densities count as true values at every trial h.")
         return [*dict.fromkeys(notes), "The model is for z = 0: no evolution with redshift is allowed for."]
@@ -104,7 +106,11 @@ def make_forward(
     geometry, reasons = locate(emulator.layout, stacks, log_hubble(emulator.layout, ends))
     spread = find_spread(emulator, stacks, geometry, theta)
     noise = measurement_noise(emulator, stacks, [x == "" for x in reasons], spread)
-    return Forward(emulator, stacks, reasons, geometry, spread, *noise)
+    forward = Forward(emulator, stacks, reasons, geometry, spread, *noise)
+    if (exact := np.flatnonzero((forward.value <= 0) & (forward.error == 0))).size:
+        where = forward.describe(exact[0], exact[0])
+        raise ValueError(f"{where} is at or below zero, which needs an error; use NaN if it is missing")
+    return forward
 
 
 @jax.jit

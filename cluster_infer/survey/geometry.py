@@ -1,5 +1,6 @@
 """Where an observer's bins lie on the suite's radii. That depends on h, so it is worked out at each trial."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -100,7 +101,7 @@ def rescaling(layout: Layout, observation: Observation) -> np.ndarray:
     types = np.repeat(np.arange(len(layout.names)), list(map(len, layout.radii)))
     first, knots = (x[types] for x in _knots(layout))
     own = knots[np.arange(layout.bins), np.arange(layout.bins) - first]
-    step = np.isin(types, list(scaled)) * observation.survey.mass_width / 6
+    step = np.isin(types, list(scaled)) * observation.mass_width / 6
     return np.stack([_matrix(first, knots, own + sign * step, layout.bins).T for sign in (-1, 1)])
 
 
@@ -121,7 +122,7 @@ def _lines(layout: Layout, observation: Observation) -> tuple[np.ndarray, np.nda
     # log10 of the true distance to the clusters over the assumed one.
     distance = np.zeros(2) if observation.h is None else np.array([np.log10(observation.h), -1])
     log_mass = distance + [observation.log_mass, 0]
-    scales = {"kpc": distance, "kpc/h": np.array([0, -1])}
+    scales = {"kpc": distance, "kpc/h": np.array([0.0, -1])}
     for overdensity in (200, 500):
         step = _LOG_M200_OVER_M500 * ((overdensity == 200) - (observation.mass == "m200c"))
         size = np.log10(halo_radius(log_mass[0] + step, 1, overdensity))
@@ -142,16 +143,18 @@ def _lines(layout: Layout, observation: Observation) -> tuple[np.ndarray, np.nda
 
 def _reasons(layout: Layout, observation: Observation, types: np.ndarray, radii: np.ndarray) -> np.ndarray:
     """Why each bin is left out, or ``""``, given the ``(2, bins)`` log10 kpc at the ends of h's range."""
-    surveyed = observed_bins(observation.survey, layout)
-    ranges, reasons = dict(observation.survey.radial_range), []
+    survey = observation.survey
+    names = {layout.names[i] for i in types} if survey.profiles is None else survey.profiles
+    surveyed = observed_bins(dataclasses.replace(survey, profiles=names), layout)
+    ranges, reasons = dict(survey.radial_range), []
     for value, number, near, far in zip(observation.value, types, radii.min(0), radii.max(0), strict=True):
         name, grid = layout.names[number], layout.radii[number]
+        somewhere = " for some or all h" * bool(near < far)
         near, far = 10 ** (near + _EDGE), 10 ** (far - _EDGE)
         inner, outer = ranges.get(name, (0, np.inf))
         if np.isnan(value):
             reasons.append("missing")
         elif near < grid[0] or far > grid[-1]:
-            somewhere = " at some h" * bool(far >= grid[0] and near <= grid[-1])
             reasons.append(f"outside the suite's {grid[0]:.4g} to {grid[-1]:.4g} kpc{somewhere}")
         else:
             inside = surveyed[layout.slices[name]].any() and near >= inner and far <= outer

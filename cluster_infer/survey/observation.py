@@ -16,6 +16,8 @@ from cluster_infer.survey.units import SCALED, profile_name, radius_scale
 __all__ = ["MAX_BINS", "MAX_STACKS", "Observation", "as_floats", "check_rows", "make_observation", "tidy"]
 
 MAX_BINS, MAX_STACKS = 2000, 32
+# An arithmetic stack over a wider bin is only its heaviest members.
+_WIDEST = {"geometric": 3.0, "median": 3.0, "mean": 1.5}
 _LARGEST = 1e100  # Values are squared in float64.
 _ROUNDING = 1e-3  # Of a correlation coefficient in a file.
 
@@ -37,6 +39,7 @@ class Observation:
         h: The Hubble parameter that the observer's kpc, Msun and densities assume. If ``None``, they are
             the true physical values, as in a simulation.
         name: A label for messages and figures.
+        unknown_width: Whether to allow for any usual width of the mass bin, and not the survey's.
     """
 
     survey: Survey
@@ -50,6 +53,7 @@ class Observation:
     mass: str = "m200c"
     h: float | None = None
     name: str = ""
+    unknown_width: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.survey, Survey):
@@ -64,6 +68,13 @@ class Observation:
         if self.h is not None and not 0.1 < self.h < 2:
             raise ValueError(f"h is H0 / (100 km/s/Mpc), between 0.1 and 2, got {self.h:g}")
 
+    @property
+    def mass_width(self) -> float:
+        """The width of the mass bin in dex or, if it is unknown, the most that is allowed for."""
+        if self.n_halos == 1:
+            return 0.0
+        return _WIDEST[self.survey.statistic] if self.unknown_width else self.survey.mass_width
+
     def __repr__(self) -> str:
         return (
             f"Observation({self.survey.statistic} stack of {self.n_halos:g} at log {self.mass} = "
@@ -76,7 +87,7 @@ def as_floats(values: Any) -> np.ndarray:
     return np.ma.filled(np.ma.asarray(values, float), np.nan)
 
 
-def check_rows(bad: np.ndarray, labels: Sequence[str] | np.ndarray, problem: str) -> None:
+def check_rows(bad: Any, labels: Sequence[str] | np.ndarray, problem: str) -> None:
     """Raise if any row is ``bad``, naming the first."""
     if bad.any():
         others = f" (as do {bad.sum() - 1} more)" * bool(bad.sum() > 1)
@@ -157,11 +168,12 @@ def make_observation(
     n_halos: int,
     *,
     errors: Mapping[str, ArrayLike] | None = None,
-    covariance: ArrayLike | None = None,
+    covariance: Any = None,
     radius_unit: Mapping[str, str] | str = "kpc",
     mass: str = "m200c",
     h: float | None = None,
     name: str = "",
+    unknown_width: bool = False,
 ) -> Observation:
     """Build one stack from plain arrays. The arguments not listed are the fields of ``Observation``.
 
@@ -199,4 +211,6 @@ def make_observation(
         np.array(units),
         np.concatenate(list(values.values())),
     )
-    return tidy(Observation(survey, log_mass, n_halos, *bins, covariance, mass, h, name), labels)
+    return tidy(
+        Observation(survey, log_mass, n_halos, *bins, covariance, mass, h, name, unknown_width), labels
+    )

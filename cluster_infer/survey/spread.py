@@ -17,7 +17,7 @@ from cluster_infer.suites.suite import MASS_RANGE
 from cluster_infer.survey.geometry import Geometry, interpolation, log_hubble, rescaling
 from cluster_infer.survey.observation import Observation
 from cluster_infer.survey.series import mass_modes
-from cluster_infer.survey.stacking import draw_stack, uniforms_needed
+from cluster_infer.survey.stacking import draw_stack, narrow_bins, uniforms_needed
 from cluster_infer.survey.survey import Survey, per_bin, systematics
 
 __all__ = ["DRAWS", "Spread", "find_spread", "measurement_noise", "scatter_covariance"]
@@ -67,7 +67,7 @@ def _draw_scatter(
     rng: np.random.Generator, emulator: Emulator, observation: Observation, theta: np.ndarray, log_mass: float
 ) -> np.ndarray:
     """``(2 * folds, DRAWS / folds, suite's bins)``: from all haloes, and then from each fold of them."""
-    survey = Survey(observation.survey.statistic, mass_width=observation.survey.mass_width)
+    survey = Survey(observation.survey.statistic, mass_width=observation.mass_width)
     size = uniforms_needed(emulator, survey, *[_FEW] * bool(observation.n_halos <= _FEW))
     point = theta[None], np.array([log_mass]), np.array([observation.n_halos], float)
     residuals, rescale = np.asarray(emulator.scatter.residuals), rescaling(emulator.layout, observation)
@@ -77,6 +77,8 @@ def _draw_scatter(
         pool = pool.take(np.arange(len(residuals)), axis=0, mode="clip")
         scatter = dataclasses.replace(emulator.scatter, residuals=pool)
         uniforms = rng.random((DRAWS // _FOLDS, size), "f4")
+        if observation.unknown_width and survey.mass_width:
+            uniforms = narrow_bins(uniforms, rng.random((len(uniforms), 1), "f4") ** 2)
         trial = dataclasses.replace(emulator, errors=None, scatter=scatter)
         draws.append(_offsets(uniforms, trial, survey, point, rescale))
     return np.array(draws, float)

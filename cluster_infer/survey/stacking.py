@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from cluster_infer.emulator.model import Emulator
 from cluster_infer.emulator.process import central_logs
@@ -12,7 +13,7 @@ from cluster_infer.emulator.scatter import draw_residuals, mass_rank, pool_size
 from cluster_infer.suites.suite import MASS_RANGE
 from cluster_infer.survey.survey import Survey
 
-__all__ = ["combine", "draw_stack", "effective_count", "uniforms_needed"]
+__all__ = ["combine", "draw_stack", "effective_count", "narrow_bins", "uniforms_needed"]
 
 _MAX_MEMBERS = 255
 _BISECTIONS = 14
@@ -26,6 +27,12 @@ def _members(emulator: Emulator) -> int:
 def uniforms_needed(emulator: Emulator, survey: Survey, most_halos: int = _MAX_MEMBERS) -> int:
     """How many random numbers :func:`draw_stack` takes for each stack of up to ``most_halos``."""
     return min(_members(emulator), most_halos) * (2 if survey.mass_width else 1)
+
+
+def narrow_bins(uniforms: np.ndarray, shares: np.ndarray) -> np.ndarray:
+    """Alter :func:`draw_stack`'s numbers so that each row fills a ``(rows, 1)`` share of its mass bin."""
+    picks, places = np.split(uniforms, 2, axis=1)
+    return np.hstack([picks, 0.5 + shares * (places - 0.5)])
 
 
 def effective_count(n_halos: Any, pool: int) -> jax.Array:

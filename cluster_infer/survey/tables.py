@@ -92,7 +92,8 @@ def _stacks(
     )
     units, factors = map(np.array, zip(*radii, strict=True))
     scale = np.array(_convert(sheet, "value", "unit", value_scale, profile))
-    bins = profile, sheet.numbers("radius") * factors, units, sheet.numbers("value") * scale
+    radius, value = sheet.numbers("radius") * factors, sheet.numbers("value") * scale
+    bins: dict[str, Any] = {"profile": profile, "radius": radius, "radius_unit": units, "value": value}
     covariance = _covariance(sheet, covariance, scale, profile)
 
     width = None if "mass_width" in sheet.columns and not survey.mass_width else survey.mass_width
@@ -117,8 +118,8 @@ def _stacks(
             dataclasses.replace(survey, mass_width=width),
             mass,
             count,
-            *(x[rows] for x in bins),
-            covariance[np.ix_(rows, rows)],
+            **{field: x[rows] for field, x in bins.items()},
+            covariance=covariance[np.ix_(rows, rows)],
             name=str(min(names[rows])) or f"log M = {mass:g}" * bool(stack.any()),
             **conventions,
         )
@@ -135,6 +136,7 @@ def read_observations(
     covariance: Any = None,
     mass: str = "m200c",
     h: float | None = None,
+    unknown_width: bool = False,
 ) -> list[Observation]:
     """The stacks of a table, lightest first. ``docs/observers.md`` has the format.
 
@@ -146,11 +148,16 @@ def read_observations(
         covariance: A matrix or the path of one, in the order and the units of the table's rows.
         mass: The definition of ``log_mass``: ``"m200c"`` or ``"m500c"``.
         h: The Hubble parameter that the table's kpc, Msun and densities assume, if any.
+        unknown_width: Whether to allow for any usual width of the mass bin, unless the table has that column.
     """
     if not isinstance(survey, Survey):
         raise TypeError(f"expected a Survey, such as Survey('geometric'), got {survey!r}")
     try:
-        return _stacks(read_sheet(table), survey, log_mass, n_halos, covariance, mass=mass, h=h)
+        sheet = read_sheet(table)
+        unknown_width &= "mass_width" not in sheet.columns
+        return _stacks(
+            sheet, survey, log_mass, n_halos, covariance, mass=mass, h=h, unknown_width=unknown_width
+        )
     except FileNotFoundError:
         raise
     except (ValueError, OSError) as error:

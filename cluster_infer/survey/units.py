@@ -74,11 +74,11 @@ def value_scale(profile: str, text: str) -> float:
         return 1.0
     if profile not in UNITS:
         raise ValueError(
-            f"the unit of {profile} is not known, so {text!r} cannot be converted; leave it blank"
+            f"the profile {str(profile)!r} is not one of {', '.join(UNITS)}, so its unit cannot be converted"
         )
     try:
         unit, kelvin = _parse(text), units.temperature_energy() if profile == "temperature" else []
-        if isinstance(unit, units.UnitBase):  # Not dex or magnitudes.
+        if isinstance(unit, units.UnitBase) and not re.search("%|percent", text):  # Not dex, nor relative.
             return float(unit.to(_parse(UNITS[profile]), equivalencies=kelvin))
     except ValueError:
         pass

@@ -1,0 +1,195 @@
+import numpy as np
+import pytest
+from astropy import units
+from astropy.io import fits
+from astropy.table import MaskedColumn, Table
+from hypothesis import given
+from hypothesis import strategies as st
+
+import cluster_infer as ci
+
+SURVEY = ci.Survey("median")
+HEADER = "profile,radius,value,error"
+ROWS = ["temperature,50,2.5,0.25", "temperature,400,1.5,0.5", "xray,100,-1e-9,2e-9", "xray,200,,"]
+CLEAN = "\n".join([HEADER, *ROWS, ""])
+
+
+@pytest.fixture(scope="module")
+def read(tmp_path_factory):
+    path = tmp_path_factory.mktemp("tables") / "table.csv"
+
+    def read(text, log_mass=14, n_halos=10, **options):
+        path.write_bytes(text if isinstance(text, bytes) else text.encode())
+        return ci.read_observations(path, SURVEY, log_mass, n_halos, **options)
+
+    return read
+
+
+def assert_clean(stacks):
+    (stack,) = stacks
+    assert stack.profile.tolist() == ["temperature", "temperature", "xray", "xray"]
+    np.testing.assert_allclose(stack.radius, [50, 400, 100, 200])
+    np.testing.assert_allclose(stack.value, [2.5, 1.5, -1e-9, np.nan])
+    np.testing.assert_allclose(stack.covariance, np.diag([0.25, 0.5, 2e-9, 0]) ** 2)
+
+
+@given(
+    rows=st.permutations(ROWS),
+    columns=st.permutations(range(4)),
+    separator=st.sampled_from([",", ", ", ";", "\t", "|", "   "]),
+    ending=st.sampled_from(["\n", "\r\n", "\r"]),
+    case=st.sampled_from([str, str.upper, str.title]),
+    mark=st.sampled_from(["", "\ufeff"]),
+    filler=st.sampled_from(["", "# A comment, with a comma", '"# Quoted, by a spreadsheet",,,', "blank"]),
+    title=st.sampled_from(["", "Our stacks", "# profile, radius and value as in the text"]),
+)
+def test_how_a_table_was_saved_changes_nothing(
+    read, rows, columns, separator, ending, case, mark, filler, title
+):
+    gap = "nan" * (separator == "   ")
+    lines = [separator.join(row.split(",")[i] or gap for i in columns) for row in (HEADER, *rows)]
+    lines.insert(2, 3 * separator if filler == "blank" else filler)
+    assert_clean(read(mark + case(ending.join([title, *lines, ""]))))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "# Made with NumPy\n# " + CLEAN.replace(",,", ",nan,nan").replace(",", " "),
+        "\n".join(",".join(f'"{cell}"' for cell in line.split(",")) for line in (HEADER, *ROWS)),
+        "\n".join(f"{i or ''},{line},note" for i, line in enumerate((HEADER, *ROWS))),
+        "\n".join([ROWS[0], HEADER, ROWS[1] + "  # The outskirts", HEADER, *ROWS[2:]]),
+        CLEAN.replace("xray", "X-ray").replace("-1e", "−1D").replace(",,", ",#N/A,--"),
+        "# Café\n".encode("cp1252") + CLEAN.encode(),
+    ],
+)
+def test_other_habits(read, text):
+    assert_clean(read(text))
+
+
+@pytest.mark.parametrize("suffix", ["ecsv", "fits", "fits.gz", None])
+def test_astropy_tables_with_units_masks_and_a_covariance(tmp_path, suffix):
+    covariance = np.array([[4, 1, 0], [1, 9, 0], [0, 0, 1]]) * 1e12
+    table = Table(
+        {
+            "PROFILE": ["Temperature"] * 3,
+            "RADIUS": [0.4, 0.05, 0.9] * units.Mpc,
+            "VALUE": MaskedColumn([2e7, 3e7, 0], mask=[0, 0, 1], unit="K"),
+            "COVARIANCE": covariance,
+        }
+    )
+    if suffix:
+        table.write(tmp_path / f"table.{suffix}")
+    (stack,) = ci.read_observations(tmp_path / f"table.{suffix}" if suffix else table, SURVEY, 14, 10)
+    kelvin = 8.617333e-8
+    np.testing.assert_allclose(stack.radius, [50, 400, 900])
+    np.testing.assert_allclose(stack.value, np.array([3e7, 2e7, np.nan]) * kelvin, rtol=1e-6)
+    np.testing.assert_allclose(
+        stack.covariance[:2, :2], np.array([[9, 1], [1, 4]]) * 1e12 * kelvin**2, rtol=1e-6
+    )
+
+
+@pytest.mark.parametrize(
+    ("profile", "unit", "factor", "radius_unit", "radius"),
+    [
+        ("temperature", "KEV", 1, "MPC", ("kpc", 1000)),
+        ("temperature", "kelvin", 8.617333e-8, "pc", ("kpc", 1e-3)),
+        ("temperature", "ev", 1e-3, "h^-1 Mpc", ("kpc/h", 1000)),
+        ("Electron Density", "m^-3", 1e-6, "r/R500c", ("r500c", 1)),
+        ("gas_density", "10^-3 cm⁻³", 1e-3, "R_200c", ("r200c", 1)),
+        ("gas_density", "1/cm3", 1, "kpc/h", ("kpc/h", 1)),
+        ("xray", "erg/s/cm2/arcmin2", (180 * 60 / np.pi) ** 2, "", ("kpc", 1)),
+        ("xray", "W m-2 sr-1", 1e3, "kpc", ("kpc", 1)),
+        ("metallicity", "Z_sun", 1, "R500", ("r500c", 1)),
+        ("compton_y", "1e-6", 1e-6, "kpc", ("kpc", 1)),
+        ("compton_y", "dimensionless", 1, "kpc", ("kpc", 1)),
+    ],
+)
+def test_units(read, profile, unit, factor, radius_unit, radius):
+    in_cells = f"{HEADER},Unit,Radius unit\n{profile},1,2,3,{unit},{radius_unit}"
+    in_header = f"profile,radius [{radius_unit}],value ({unit}),error\n{profile},1,2,3"
+    for (stack,) in map(read, (in_cells, in_header)):
+        assert (stack.radius_unit[0], stack.radius[0]) == (radius[0], pytest.approx(radius[1]))
+        np.testing.assert_allclose(
+            [stack.value[0], stack.covariance[0, 0] ** 0.5], [2 * factor, 3 * factor], 1e-6
+        )
+
+
+@pytest.mark.parametrize("suffix", ["txt", "npy", "fits"])
+def test_a_covariance_file_follows_the_rows(read, tmp_path, suffix):
+    path, matrix = tmp_path / f"covariance.{suffix}", np.array([[4.0, -1], [-1, 1]])
+    {"txt": np.savetxt, "npy": np.save, "fits": fits.writeto}[suffix](path, matrix)
+    (stack,) = read("profile,radius,value\nxray,200,5\n\nxray,100,6", covariance=path)
+    np.testing.assert_allclose(stack.covariance, [[1, -1], [-1, 4]])
+
+
+def test_several_stacks(read):
+    text = f"{HEADER},log_mass,n_halos,mass_width\nxray,50,2,1,14.5,5,0.5\nxray,50,1,1,13.5,20,0.2\n"
+    stacks = read(text, None, None, unknown_width=True)
+    assert [(x.log_mass, x.n_halos, x.mass_width, *x.value) for x in stacks] == [
+        (13.5, 20, 0.2, 1),
+        (14.5, 5, 0.5, 2),
+    ]
+    stacks = read(f"stack,{HEADER}\nNorth,xray,50,2,1\nsouth,xray,50,1,1\nNORTH,xray,60,3,1")
+    assert [x.value.tolist() for x in stacks] == [[2, 3], [1]]
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "message"),
+    [
+        (CLEAN + "xray,100.0,1,1", {}, "line 4 and line 6 both give xray at 100"),
+        (CLEAN + "xray,300,1,", {}, "line 6 has a value but no error"),
+        (CLEAN + "xray,300,1,-1", {}, "line 6 has a value but no error, or a negative"),
+        (CLEAN + "xray,300,0,0", {}, "line 6 has a value at or below zero with no error"),
+        (CLEAN + "xray,-3,1,1", {}, "line 6 has no radius, or a negative"),
+        (CLEAN + "xray,300,inf,1", {}, "line 6 has a value that is infinite"),
+        (CLEAN + "xray,300,<2,1", {}, "line 6 has '<2' in the column value"),
+        (CLEAN + ",300,2,1", {}, "line 6 has no profile"),
+        (CLEAN + "xray,1,300,2,1", {}, "line 6 has more cells than the header"),
+        (CLEAN.replace(",", ";").replace(".", ","), {}, "line 2 has '2,5' .* decimal point"),
+        (CLEAN.replace("error", "value"), {}, "column value appears twice"),
+        (CLEAN.replace("error", "sigma"), {}, "column error is missing"),
+        (CLEAN.replace("error", "error,r_unit"), {}, "column 'r_unit' is not understood"),
+        (CLEAN.encode("utf-16"), {}, "UTF-8"),
+        (HEADER, {}, "0 rows"),
+        (f"{HEADER},unit\nxray,1,1,1,keV", {}, "line 2: the unit 'keV' does not convert"),
+        (f"{HEADER},unit\ntemperature,1,1,1,dex(keV)", {}, "does not convert"),
+        (f"{HEADER} (%)\ncompton_y,1,1,1", {}, "does not convert"),
+        (f"{HEADER},unit\ntemperature,1,1,1,K\ntemperature,2,1,1,", {}, "line 3 has a blank unit"),
+        (f"{HEADER},radius_unit\nxray,1,1,1,Mpc\ntemperature,2,1,1,", {}, "line 3 has a blank radius_unit"),
+        (f"{HEADER},radius_unit\nxray,1,1,1,r200m", {}, "line 2: the radius unit 'r200m'"),
+        (f"{HEADER},radius_unit\nxray,1,1,1,arcmin", {}, "line 2: the radius unit 'arcmin'"),
+        (f"{HEADER},radius_unit\nxray,1,1,1,Mpc\nxray,2,1,1,r500c", {}, "radii of xray mix"),
+        ("profile,radius [Mpc],value,error,radius_unit\nxray,1,1,1,kpc", {}, "column radius is in Mpc"),
+        (f"{HEADER},log_mass\nxray,1,1,1,13", {}, "line 2 has a log_mass other than the 14"),
+        (CLEAN, {"log_mass": None}, "log_mass is not known"),
+        (CLEAN, {"log_mass": 1e14}, "give log10"),
+        (CLEAN, {"h": 70}, "h is H0"),
+        (CLEAN, {"covariance": np.eye(3)}, "must be 4 by 4"),
+        (CLEAN, {"covariance": np.eye(4)}, "line 2 has an error that is not the root"),
+        ("profile,radius,value\nxray,1,1\nxray,2,1", {"covariance": [[1, 2], [2, 1]]}, "correlation above 1"),
+        ("profile,radius,value\nxray,1,1\nxray,2,1", {"covariance": [[1, 0.5], [0, 1]]}, "asymmetric"),
+        (HEADER + "\nxray,1,1,1" * 2001, {}, "2001 rows, and 1 to 2000"),
+        (HEADER + "\nxray,1,1,1" * 300_000, {}, "at most 2000 bins"),
+    ],
+    ids=lambda x: x[-24:] if isinstance(x, str) else "",
+)
+def test_what_is_ambiguous_is_an_error_that_names_the_place(read, text, options, message):
+    with pytest.raises(ValueError, match=message):
+        read(text, **options)
+
+
+def test_arrays_give_the_same_observation():
+    profiles = {"xray": np.ma.array([-1e-9, 7], mask=[0, 1]), "Temperature": [1.5, 2.5]}
+    radii, errors = (
+        {"xray": [100, 200], "Temperature": [0.4, 0.05]},
+        {"xray": 2e-9, "Temperature": [0.5, 0.25]},
+    )
+    radius_unit = {"xray": "kpc", "Temperature": "Mpc"}
+    assert_clean(
+        [ci.make_observation(SURVEY, profiles, radii, 14, 10, errors=errors, radius_unit=radius_unit)]
+    )
+    with pytest.raises(ValueError, match="plain arrays"):
+        ci.make_observation(SURVEY, {"xray": [1]}, [1] * units.Mpc, 14, 10)
+    with pytest.raises(ValueError, match="radii of xray must have shape"):
+        ci.make_observation(SURVEY, {"xray": [1, 2]}, [1], 14, 10)
