@@ -12,6 +12,7 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from cluster_infer.common.progress import track
+from cluster_infer.common.sharding import map_devices
 
 __all__ = ["float64_on_cpu", "host_rng", "is_traced", "map_chunks", "map_threads", "share_cores"]
 
@@ -59,7 +60,7 @@ def map_chunks(function: Callable[..., Any], *arrays: Any, size: int) -> Any:
     """Apply a row-wise ``function`` to at most ``size`` rows of the pytrees ``arrays`` at a time.
 
     Memory is the output plus one chunk's work, under ``grad`` too. The function is compiled for one shape:
-    the last chunk overlaps the one before it.
+    the last chunk overlaps the one before it. The devices of a mesh share the same chunks among them.
     """
     rows = len(jax.tree.leaves(arrays)[0])
     if rows <= size:
@@ -70,6 +71,13 @@ def map_chunks(function: Callable[..., Any], *arrays: Any, size: int) -> Any:
 
     def chunk(start: Any) -> Any:
         return function(*jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, start, size), arrays))
+
+    if not jax.sharding.get_abstract_mesh().empty:
+        starts = np.minimum(size * np.arange(chunks, dtype=np.int32), rows - size)
+        parts = map_devices(lambda starts: jax.lax.map(chunk, starts), starts)
+        return jax.tree.map(
+            lambda x: jnp.concatenate([x.reshape(chunks * size, *x.shape[2:])[: rows - size], x[-1]]), parts
+        )
 
     def write(number: jax.Array, output: Any) -> Any:
         start = jnp.minimum(number * size, rows - size)
