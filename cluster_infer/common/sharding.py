@@ -13,6 +13,7 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.lax import with_sharding_constraint
 from jax.sharding import AxisType, Mesh, PartitionSpec
 
 __all__ = ["map_devices", "mesh_size", "spread"]
@@ -63,14 +64,19 @@ def _map_mesh(function: Callable[..., Any], *arrays: Any) -> Any:
     rows, devices = len(jax.tree.leaves(arrays)[0]), mesh_size()
     if devices == 1 or rows < 2:
         return function(*arrays)
-    # Copies of a real row fill the last share: zeros could put NaN into the gradients.
-    filled = jax.tree.map(
-        lambda x: jnp.concatenate([x, jnp.repeat(x[-1:], -rows % devices, axis=0)]) if rows % devices else x,
-        arrays,
-    )
-    split = PartitionSpec(jax.sharding.get_abstract_mesh().axis_names)
-    result = jax.shard_map(function, in_specs=split, out_specs=split, check_vma=False)(*filled)
-    return jax.tree.map(lambda x: x[:rows], result)
+    axes, share = jax.sharding.get_abstract_mesh().axis_names, -(-rows // devices)
+
+    def deal(x: Any) -> jax.Array:
+        # Copies of a real row fill the last shares: zeros could put NaN into the gradients.
+        x = jnp.concatenate([x, jnp.repeat(x[-1:], -rows % devices, axis=0)])
+        return with_sharding_constraint(x.reshape(devices, share, *x.shape[1:]), PartitionSpec(axes))
+
+    def collect(x: jax.Array) -> jax.Array:
+        x = with_sharding_constraint(with_sharding_constraint(x, PartitionSpec(axes)), PartitionSpec())
+        return x.reshape(devices * share, *x.shape[2:])[:rows]
+
+    # Not shard_map, which cannot differentiate a loop with respect to values that the function closes over.
+    return jax.tree.map(collect, jax.vmap(function, spmd_axis_name=axes)(*jax.tree.map(deal, arrays)))
 
 
 def map_devices(function: Callable[..., Any], *arrays: Any) -> Any:
