@@ -24,9 +24,12 @@ def make_app(summary: str) -> typer.Typer:
 
 @contextmanager
 def running() -> Iterator[None]:
-    """The body of a command: bad input ends in one line, not a traceback."""
+    """The body of a command: bad input ends in one line, not a traceback, and compiled code is kept."""
+    from cluster_infer.common.caches import keeping_compilations
+
     try:
-        yield
+        with keeping_compilations():
+            yield
     except (ValueError, OSError, FloatingPointError) as error:
         typer.echo(f"Error: {error}", err=True)
         raise typer.Exit(1) from None

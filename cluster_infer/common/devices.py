@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import jax
@@ -19,10 +19,24 @@ __all__ = ["float64_on_cpu", "host_rng", "is_traced", "map_chunks", "map_threads
 _MAX_THREADS = 8
 
 
+def _float64_device() -> Any:
+    """The CPU; or a GPU, which has float64 too, if ``JAX_PLATFORMS`` leaves the CPU out."""
+    try:
+        return jax.local_devices(backend="cpu")[0]
+    except RuntimeError:
+        if jax.default_backend() == "tpu":
+            raise ValueError(
+                "this step needs float64, which a TPU lacks: set JAX_PLATFORMS=tpu,cpu"
+            ) from None
+        return jax.local_devices()[0]
+
+
 @contextmanager
 def float64_on_cpu() -> Iterator[None]:
     """Compute in float64 on the CPU, which every host has, for this thread and block only."""
-    with jax.enable_x64(True), jax.default_device(jax.local_devices(backend="cpu")[0]):
+    # A mesh would take precedence over the default device.
+    no_mesh = nullcontext() if jax.sharding.get_abstract_mesh().empty else jax.set_mesh(None)
+    with no_mesh, jax.enable_x64(True), jax.default_device(_float64_device()):
         yield
 
 

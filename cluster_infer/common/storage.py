@@ -1,6 +1,7 @@
 """One HDF5 file per object: plain arrays and JSON attributes, written atomically, never pickled."""
 
 import dataclasses
+import functools
 import json
 import uuid
 from collections.abc import Iterator, Mapping
@@ -65,13 +66,19 @@ def _read(group: h5py.Group, kinds: Mapping[str, type]) -> Any:
     return kinds[group.attrs["kind"]](**fields) if "kind" in group.attrs else fields
 
 
+@functools.cache
+def _versions() -> str:
+    """Looking these up takes longer than writing a small file."""
+    return json.dumps({name: version(name) for name in (_FORMAT, "jax", "flax")})
+
+
 def write_object(path: str | PathLike[str], thing: Any) -> None:
     """Store a dataclass of arrays, JSON values, tuples, mappings and other such dataclasses."""
     with atomic_path(path) as scratch, h5py.File(scratch, "w", track_order=True) as file:
         file.attrs["format"] = _FORMAT
         file.attrs["format_version"] = FORMAT_VERSION
         file.attrs["written"] = datetime.now(UTC).isoformat(timespec="seconds")
-        file.attrs["versions"] = json.dumps({name: version(name) for name in (_FORMAT, "jax", "flax")})
+        file.attrs["versions"] = _versions()
         _write(file, thing)
 
 

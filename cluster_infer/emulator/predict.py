@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from cluster_infer.common.devices import is_traced, map_chunks
+from cluster_infer.common.sharding import spread
 from cluster_infer.emulator.model import Emulator
 from cluster_infer.emulator.process import bin_errors, central_logs, component_errors
 from cluster_infer.emulator.scatter import mass_rank
@@ -106,6 +107,12 @@ def _chunk(emulator: Emulator) -> int:
     return max(_BLOCK // len(emulator.inputs), 256)
 
 
+def _run(compiled: Any, emulator: Emulator, theta: jax.Array, log_mass: jax.Array, *more: Any) -> Any:
+    """Call ``compiled``, on all devices if there is more than one chunk."""
+    rows = math.prod(np.broadcast_shapes(theta.shape[:-1], log_mass.shape))
+    return (spread(compiled) if rows > _chunk(emulator) else compiled)(emulator, theta, log_mass, *more)
+
+
 @partial(jax.jit, static_argnames="linear")
 def _emulate(emulator: Emulator, theta: jax.Array, log_mass: jax.Array, linear: bool) -> Profiles:
     def rows(theta: jax.Array, log_mass: jax.Array) -> Profiles:
@@ -148,11 +155,11 @@ def emulate(emulator: Emulator, theta: Any, log_mass: Any) -> Profiles:
         ``{name: (..., bins)}`` linear physical values.
     """
     theta, log_mass = as_points(emulator, theta, log_mass)
-    profiles = in_order(emulator, _emulate(emulator, theta, log_mass, fits_precision(emulator)))
+    profiles = in_order(emulator, _run(_emulate, emulator, theta, log_mass, fits_precision(emulator)))
     return profiles if fits_precision(emulator) else to_linear(emulator, profiles)
 
 
 def predict(emulator: Emulator, theta: Any, log_mass: Any) -> Prediction:
     """The central log profile, the emulator's error and the halo scatter; arguments as for ``emulate``."""
-    prediction = _predict(emulator, *as_points(emulator, theta, log_mass))
+    prediction = _run(_predict, emulator, *as_points(emulator, theta, log_mass))
     return Prediction(*(in_order(emulator, profiles) for profiles in prediction))

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from cluster_infer.common.moments import Metrics
+from cluster_infer.common.sharding import map_devices, mesh_size, spread
 from cluster_infer.common.training import check_losses, init_training
 from cluster_infer.inference.mlp import MomentMLP, Training, inside_box
 from cluster_infer.inference.posterior import unit_metrics
@@ -84,13 +85,22 @@ def run_variant(
 def _run_all(*arguments: Any) -> Any:
     """The arguments of :func:`run_variant`; the plans have the leading axes ``(rounds, at once)``."""
     *shared, plans = arguments
-    return jax.lax.map(jax.vmap(partial(run_variant, *shared)), plans)
+    return map_devices(partial(jax.lax.map, jax.vmap(partial(run_variant, *shared))), plans)
 
 
 def _rounds(count: int, each: int, memory: float) -> np.ndarray:
     """``(rounds, at once)`` numbers of the variants; the last is repeated to fill the last round."""
-    rounds = -(-count // max(int(memory // each), 1))
+    devices = min(mesh_size(), count)
+    rounds = devices * -(-count // (devices * max(int(memory // each), 1)))
     return np.minimum(np.arange(rounds * -(-count // rounds)), count - 1).reshape(rounds, -1)
+
+
+@spread
+def _run_plans(plans: list[Plan], each: int, memory: float, *shared: Any) -> Any:
+    """Run plans of ``each`` bytes in rounds, which the devices share; the result has a row for each plan."""
+    rounds = _rounds(len(plans), each, memory)
+    output = _run_all(*shared, jax.tree.map(lambda *leaves: np.stack(leaves)[rounds], *plans))
+    return jax.tree.map(lambda x: x.reshape(rounds.size, *x.shape[2:]), jax.device_get(output))
 
 
 def ablate(
@@ -108,7 +118,7 @@ def ablate(
 
     Each variant has its own input scaling and weights, and gives what it would give alone. The validation
     table chooses each one's ridge and best epoch and sets the scale of its error bars;
-    the tests touch nothing.
+    the tests touch nothing. Several devices share the variants among them.
 
     Args:
         key: A JAX random key.
@@ -118,7 +128,8 @@ def ablate(
         validation: Other rows from the same source.
         tests: ``{label: Table}`` with the same bins.
         training: The networks' size and schedule; ``simulations`` is not used.
-        memory: Bytes of working memory. Variants that do not fit at once run in turn, within the same call.
+        memory: Bytes of working memory on each device. Variants that do not fit at once run in turn,
+            within the same call.
     """
     if not isinstance(tests, Mapping) or not tests:
         raise ValueError("tests must be {label: Table}, with at least one table")
@@ -129,15 +140,14 @@ def ablate(
     learner = build_learner(prior, train, validation, training)
     plans = plan_variants(key, variants, logs, learner.train_rows, learner.module, training)
     widths = 3 * len(plans[0].columns) + 3 * len(prior.names) + training.width
-    rounds = _rounds(len(plans), 4 * len(logs) * widths, memory)
-    stacked = jax.tree.map(lambda *leaves: np.stack(leaves)[rounds], *plans)
     lengths = tuple(len(table[0]) for table in tests.values())
-    output = jax.device_get(_run_all(prior, learner, lengths, key, logs, unit, rates_of(training), stacked))
+    shared = prior, learner, lengths, key, logs, unit, rates_of(training)
+    output = jax.device_get(_run_plans(plans, 4 * len(logs) * widths, memory, *shared))
 
     low, high = coordinate_bounds(prior)
     ablation = Ablation({}, {}, {}, {})
     for i, label in enumerate(variants):
-        results, history = jax.tree.map(lambda x, i=i: x[np.unravel_index(i, rounds.shape)], output)
+        results, history = jax.tree.map(lambda x, i=i: x[i], output)
         check_losses(history, f"the loss of {label!r}")
         metrics, means, stds = (dict(zip(tests, part, strict=True)) for part in zip(*results, strict=True))
         ablation.metrics[label], ablation.history[label] = metrics, history

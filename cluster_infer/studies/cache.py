@@ -1,16 +1,15 @@
 """Fitted emulators, kept on disk by their data and settings."""
 
 import hashlib
-import os
 import warnings
 from contextlib import suppress
 from pathlib import Path
 
 import jax
 import numpy as np
-import pooch
 
 import cluster_infer.emulator
+from cluster_infer.common.caches import cache_folder
 from cluster_infer.common.storage import read_object, write_object
 from cluster_infer.emulator.fit import check_recipe, fit_emulator
 from cluster_infer.emulator.model import Emulator, Errors, Groups, Scatter
@@ -44,8 +43,7 @@ def cached_emulator(suite: Suite, recipe: str = "default", *, progress: bool = F
     logs = log_profiles(suite).astype("f4")
     data = suite.theta, suite.log_mass, logs, suite.seeds, suite.islands, suite.layout
     name = _fingerprint(*data, recipe, jax.dtypes.canonicalize_dtype(float), code)
-    folder = Path(os.environ.get("CLUSTER_INFER_CACHE") or pooch.os_cache("cluster-infer")).expanduser()
-    path = folder / "emulators" / f"{recipe}-{name}.h5"
+    path = cache_folder() / "emulators" / f"{recipe}-{name}.h5"
     with suppress(OSError, ValueError):  # Absent or damaged.
         return read_object(path, (Emulator, Groups, Errors, Scatter, Layout, Prior))
     emulator = fit_emulator(suite, recipe=recipe, progress=progress)

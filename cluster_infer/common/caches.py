@@ -1,0 +1,54 @@
+"""What is kept on disk between runs. All of it can be deleted at any time."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import jax
+import pooch
+from jax.experimental.compilation_cache.compilation_cache import reset_cache
+
+__all__ = ["cache_folder", "keeping_compilations"]
+
+_FOLDER, _THRESHOLD = "jax_compilation_cache_dir", "jax_persistent_cache_min_compile_time_secs"
+
+
+def cache_folder() -> Path:
+    """``CLUSTER_INFER_CACHE``, or else our folder in the user's cache."""
+    return Path(os.environ.get("CLUSTER_INFER_CACHE") or pooch.os_cache("cluster-infer")).expanduser()
+
+
+def _settings() -> dict[str, Any]:
+    """JAX's settings for our cache; none if the user has set up theirs, or the folder cannot be written."""
+    if jax.config.values[_FOLDER] is not None or not jax.config.values["jax_enable_compilation_cache"]:
+        return {}
+    folder = cache_folder().absolute() / "compiled"
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # What lies here is run as code.
+    except OSError:
+        return {}
+    if not os.access(folder, os.W_OK):
+        return {}
+    # JAX would skip what compiles in under a second, which is nearly all of ours.
+    return {_FOLDER: str(folder)} | ({} if _THRESHOLD.upper() in os.environ else {_THRESHOLD: 0.0})
+
+
+def _apply(settings: dict[str, Any]) -> None:
+    for name, value in settings.items():
+        jax.config.update(name, value)
+    if settings:
+        reset_cache()  # JAX reads them only at its first compilation.
+
+
+@contextmanager
+def keeping_compilations() -> Iterator[None]:
+    """Turn on JAX's persistent compilation cache for a block, in every thread."""
+    settings = _settings()
+    before = {name: jax.config.values[name] for name in settings}
+    _apply(settings)
+    try:
+        yield
+    finally:
+        _apply(before)
