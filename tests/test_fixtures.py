@@ -1,0 +1,87 @@
+"""Files that the first release wrote must open in every later one, and give what they gave then."""
+
+import dataclasses
+import json
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pytest
+
+import cluster_infer as ci
+import gan
+
+FOLDER = Path(__file__).parent / "fixtures" / "format_1"
+KINDS = {
+    "suite": (ci, "Suite"),
+    "emulator": (ci, "Emulator"),
+    "paper_emulator": (ci, "Emulator"),
+    "network": (ci, "Network"),
+    "posterior": (ci, "Posterior"),
+    "regressor": (gan, "Regressor"),
+    "scaling": (gan, "Scaling"),
+}
+
+
+def load(name):
+    return KINDS[name][0].load(FOLDER / f"{name}.h5")
+
+
+@pytest.fixture(scope="module")
+def recorded():
+    with np.load(FOLDER / "recorded.npz") as arrays:
+        return dict(arrays)
+
+
+def assert_holds(thing, group):
+    """Every array and setting of an HDF5 group, as h5py alone reads it, is in ``thing``."""
+    fields = vars(thing) if dataclasses.is_dataclass(thing) else thing
+    for name, value in json.loads(group.attrs["config"]).items():
+        assert json.loads(json.dumps(fields[name])) == value
+    for name, node in group.items():
+        if isinstance(node, h5py.Group):
+            assert_holds(fields[name], node)
+        else:
+            np.testing.assert_array_equal(fields[name], node[...], strict=True)
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_a_stored_file_opens_whole(name):
+    thing = load(name)
+    assert isinstance(thing, getattr(*KINDS[name]))
+    with h5py.File(FOLDER / f"{name}.h5") as file:
+        assert file.attrs["format_version"] == 1
+        assert_holds(thing, file)
+
+
+def test_the_suite(recorded):
+    suite = ci.load_suite(FOLDER / "suite.h5")
+    assert suite.layout.mock
+    np.testing.assert_array_equal(suite.profiles["xray"], recorded["suite_xray"])
+    np.testing.assert_array_equal(ci.island_folds(suite, 3), recorded["folds"])
+
+
+def test_the_emulators(recorded):
+    points = recorded["theta"], recorded["log_mass"]
+    prediction = [np.hstack(list(part.values())) for part in ci.predict(load("emulator"), *points)]
+    np.testing.assert_allclose(prediction, recorded["prediction"], rtol=0, atol=1e-4)
+    paper = ci.emulate(load("paper_emulator"), *points)
+    np.testing.assert_allclose(paper["xray"], recorded["paper_xray"], rtol=1e-3)
+
+
+def test_the_network_and_the_posterior(recorded):
+    profiles = {name: recorded[name] for name in ("temperature", "xray")}
+    posterior = ci.infer(load("network"), profiles, recorded["log_mass"], 10)
+    mean, std = recorded["posterior"]
+    assert np.abs((mean[0] - mean[1]) / std[0]).max() > 0.1, "the stored network must respond to its input"
+    np.testing.assert_allclose((posterior.mean - mean) / std, 0, atol=1e-3)
+    np.testing.assert_allclose(posterior.std, std, rtol=1e-3)
+    np.testing.assert_array_equal(posterior.flagged, recorded["flagged"])
+    np.testing.assert_allclose(ci.quantiles(load("posterior")), recorded["quantiles"], rtol=1e-5)
+
+
+def test_the_regressor_and_the_scaling(recorded):
+    maps = recorded["maps"]
+    np.testing.assert_allclose(gan.scale_maps(load("scaling"), maps), recorded["scaled"], atol=1e-4)
+    prediction = gan.predict_parameters(load("regressor"), maps)
+    np.testing.assert_allclose(prediction, recorded["regression"], rtol=1e-4)

@@ -1,0 +1,70 @@
+"""Imports run one way: a part imports only from the rows above its own, and `gan` only from `common`."""
+
+import ast
+import graphlib
+from importlib.util import resolve_name
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+# Top to bottom. A module that no row names is a driver, below them all; the command line comes last.
+ROWS = {
+    "cluster_infer": [
+        "common",
+        "parameters",
+        "suites",
+        "emulator",
+        "survey",
+        "inference",
+        "studies",
+        "plots",
+    ],
+    "gan": ["maps", "statistics", "networks"],
+}
+
+
+def module_name(path):
+    return ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+
+
+FILES = {module_name(path): path for package in ROWS for path in sorted((ROOT / package).rglob("*.py"))}
+
+
+def imports(path):
+    """The project's modules that a file imports, inside functions too."""
+    names = set()
+    for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+        if isinstance(node, ast.Import):
+            names |= {alias.name for alias in node.names}
+        elif isinstance(node, ast.ImportFrom):
+            base = resolve_name("." * node.level + (node.module or ""), module_name(path.parent))
+            names |= {full if (full := f"{base}.{alias.name}") in FILES else base for alias in node.names}
+    return names & FILES.keys()
+
+
+def row(module):
+    package, part, *_ = (*module.split("."), "")
+    return ROWS[package].index(part) if part in ROWS[package] else len(ROWS[package]) + (part == "cli")
+
+
+def allowed(module, imported):
+    if module.split(".")[0] == imported.split(".")[0]:
+        return row(imported) <= row(module)
+    return imported.startswith("cluster_infer.common")
+
+
+@pytest.fixture(scope="module")
+def graph():
+    return {module: imports(path) for module, path in FILES.items()}
+
+
+def test_imports_come_from_the_rows_above(graph):
+    assert "cluster_infer.suites.suite" in graph["cluster_infer.emulator.fit"]
+    assert not allowed("cluster_infer.suites.suite", "cluster_infer.emulator.fit")
+    assert not allowed("gan.maps.cmd", "cluster_infer.parameters")
+    assert not [(module, name) for module in graph for name in graph[module] if not allowed(module, name)]
+
+
+def test_no_module_imports_itself_through_others(graph):
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(FILES)
