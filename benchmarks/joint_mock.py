@@ -9,7 +9,7 @@ from posteriors import MAIN
 
 import cluster_infer as ci
 
-CASES, SCALED = 60, np.geomspace(0.05, 1.2, 12)
+CASES, SCALED = 40, np.geomspace(0.05, 1.2, 12)
 
 
 def spoil(rng, stack):

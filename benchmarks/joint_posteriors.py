@@ -53,7 +53,7 @@ def score_posteriors(cases, noise):
     print(f"r of {MAIN}: {listed(scores.r[main])}; chi2 of all 28: mean {scores.chi2.mean():.2f}")
     print(f"Central 68% and 95% intervals hold {listed(coverage.marginal[[27, 38]].mean(1), 3)}")
     print(f"Rank tests under 5%: {(coverage.rank_probability < 0.05).sum()} of {len(coverage.names)}")
-    verdict("mean r (0.21)", f"{scores.r.mean():.3f}", scores.r.mean() >= 0.21)
+    verdict("mean r (0.21, without noise)", f"{scores.r.mean():.3f}", scores.r.mean() >= 0.21)
     verdict(
         f"chi2 of {MAIN} (0.6 to 1.5)",
         listed(scores.chi2[main]),

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from cluster_infer.common.commands import Seed, make_app, running
+from cluster_infer.extract_command import extract
 
 __all__ = ["app"]
 
@@ -75,6 +76,9 @@ def infer(
     with running():
         survey = Survey(statistic.lower(), mass_width=mass_width or 0, floor=floor, calibration=calibration)
         run_inference(table, suite, out.expanduser(), survey, fix or [], prior or [], draws, seed, **reading)
+
+
+app.command()(extract)
 
 
 @app.command()

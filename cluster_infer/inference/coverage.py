@@ -55,7 +55,8 @@ def check_coverage(key: jax.Array, samples: Sequence[Samples], theta: ArrayLike)
     """Test posteriors of independent observations against ``(cases, parameters)`` true physical values."""
     if len(samples) < 2 or any(x.names != samples[0].names for x in samples):
         raise ValueError("coverage needs two or more posteriors, all with the same free parameters")
-    first, rng = samples[0], host_rng(key)
+    # Key 0 alone would repeat NumPy's seed 0, and so put the random points on truths that were drawn with it.
+    first, rng = samples[0], host_rng(key, 1)
     if np.shape(theta) != (shape := (len(samples), len(first.free))):
         raise ValueError(f"theta must have shape {shape}, a row for each posterior, got {np.shape(theta)}")
     check_theta(first.layout.prior, theta)

@@ -63,7 +63,7 @@ def forecast(
 
     ``log_mass`` and ``n_halos`` are numbers, or ``(stacks,)`` for stacks that share their emulator error and
     calibration. The slopes are the emulator's, by automatic differentiation. Where a parameter has little
-    effect they are partly the fit's noise, so a contraction under about 0.1 means none.
+    effect they are partly the fit's noise, which overstates a small contraction.
     """
     check_errors(emulator)
     layout, prior, theta = emulator.layout, emulator.prior, np.asarray(theta, float)

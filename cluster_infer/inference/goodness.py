@@ -13,7 +13,6 @@ from cluster_infer.survey.spread import scatter_covariance
 __all__ = ["FitTest", "Reference", "judge", "make_reference"]
 
 _FLAGGED, _DOUBTFUL = 0.01, 0.05
-_BETTER = 0.5  # A swap is suggested if it lowers the log of χ² by this much.
 _MOST_RUNS, _SUSPECT = 8, 4.0  # Runs of bins are named while they are off by so many standard deviations.
 
 
@@ -164,9 +163,10 @@ def judge(forward: Forward, reference: Reference, logs: np.ndarray) -> tuple[Fit
     ]
     flagged = bool(reasons) or probability < _FLAGGED
     if probability < _DOUBTFUL:
-        gains = _swap_gains(checks, reference.precision, logs[None])[0]
-        if gains.max() > _BETTER:
-            reasons.append("{} and {} fit better if swapped".format(*list(checks.swaps)[gains.argmax() - 1]))
+        best = _swap_gains(checks, reference.precision, logs[None])[0].argmax()
+        pair = list(checks.swaps)[best - 1] if best else None
+        if pair and _probability(reference, logs[checks.swaps[pair]]) > max(_FLAGGED, 10 * probability):
+            reasons.append(f"{pair[0]} and {pair[1]} fit if they are swapped")
         for first, last, offset in _suspect_runs(reference, logs - checks.mean, forward.series):
             suspect[first : last + 1] = True
             size = f"{abs(offset):.2g} dex" if (forward.value[first : last + 1] > 0).all() else "far"

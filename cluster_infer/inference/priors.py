@@ -47,7 +47,8 @@ def _quantiles(single: Prior, distribution: Any) -> np.ndarray:
         mass = np.exp(logs) * np.diff(physical)
         if not np.isfinite(logs).any():
             break
-        ends = edges[np.flatnonzero(logs > logs.max() - _NEGLIGIBLE)[[0, -1]] + [0, 1]]
+        cells = np.flatnonzero(logs > logs.max() - _NEGLIGIBLE)
+        ends = edges[[cells[0], cells[-1] + 1]]
     if not mass.sum() >= _LEAST_INSIDE:
         raise ValueError(
             f"the prior of {name} has next to no probability in its range, {single.low[0]:g} to "

@@ -38,7 +38,7 @@ def _verdict(fit: FitTest) -> str:
 
 def _contours(ax: Any, x: np.ndarray, y: np.ndarray, colour: str) -> None:
     counts, *edges = np.histogram2d(x, y, _CELLS)
-    density = gaussian_filter(counts, 1.5, mode="reflect")
+    density = gaussian_filter(counts, 2, mode="reflect")
     heights = np.sort(density.ravel())
     levels = heights[np.searchsorted(np.cumsum(heights) / heights.sum(), [0.05, 0.32])]
     # The outermost cells reach the edges, where a posterior often meets the box.
@@ -146,7 +146,8 @@ def plot_calibration(coverage: Coverage) -> Figure:
 def plot_forecast(forecast: Forecast) -> Figure:
     """Each bin's part in the contraction of each parameter, a panel for each profile type."""
     layout, order = forecast.layout, np.argsort(forecast.contraction)
-    title, reach = "Where the information lies", max(abs(x).max() for x in forecast.by_bin.values())
+    title = "Where the information lies"
+    reach = np.quantile(abs(np.hstack(list(forecast.by_bin.values()))), 0.998)
     figure, axes = panels(len(forecast.by_bin), 5, (2.8, 1.5 + 0.17 * len(order)), title, layout, sharey=True)
     for ax, (name, parts) in zip(axes, forecast.by_bin.items(), strict=True):
         radii = layout.radii[layout.names.index(name)]
@@ -156,5 +157,5 @@ def plot_forecast(forecast: Forecast) -> Figure:
         ax.set(xlabel="$r$ [kpc]", title=plain(name))
     labels = [f"{parameter_label(layout.prior.names[i])}  {forecast.contraction[i]:.2f}" for i in order]
     axes[0].set_yticks(range(len(order)), labels)
-    figure.colorbar(image, ax=axes, label="Part in the contraction")
+    figure.colorbar(image, ax=axes, extend="both", label="Part in the contraction")
     return figure

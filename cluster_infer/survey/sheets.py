@@ -12,7 +12,7 @@ from cluster_infer.survey.observation import MAX_BINS, as_floats
 
 __all__ = ["Sheet", "read_matrix", "read_sheet"]
 
-_MAX_BYTES, _MAX_LINES, _MAX_COLUMNS = 128_000_000, 10 * MAX_BINS, 100
+_MAX_BYTES, _MAX_LINES, _MAX_COLUMNS, _LONGEST_LINE = 128_000_000, 10 * MAX_BINS, 100, 5000
 _FITS = {".fits", ".fit", ".fts"}
 _NEEDED = ("profile", "radius", "value")
 _KNOWN = (
@@ -86,38 +86,39 @@ def _lines(path: Path) -> list[str]:
     return lines
 
 
-def _names_columns(line: str) -> bool:
-    cells = re.split(r"[,;|\s]+", line[:10_000].replace('"', " ").lstrip("# "))
-    return set(_NEEDED) <= {_heading(cell)[0] for cell in cells}
-
-
-def _delimited(lines: list[str]) -> tuple[list[str], list[Any], np.ndarray]:
-    """The headings, the columns as text and the line numbers. The header's separator is the table's."""
-    from astropy.table import Table
-
-    comment = [bool(re.match(r'\s*"?#', line)) for line in lines]
-    if not (headers := [i for i, line in enumerate(lines) if _names_columns(line)]):
+def _find_header(lines: dict[int, str], comments: set[int]) -> int:
+    """The line that names the columns and least else. It can be a comment, as NumPy writes it."""
+    words = {i: [_heading(x)[0] for x in re.split(r'[,;|"#\s]+', line) if x] for i, line in lines.items()}
+    if not (headers := [i for i in lines if set(_NEEDED) <= set(words[i])]):
         raise ValueError(
             f"no line names the columns {', '.join(_NEEDED)}. Save it as UTF-8 text, ECSV or FITS"
         )
-    # NumPy writes the header as the last comment.
-    header = next((i for i in headers if not comment[i]), headers[-1])
-    numbers = [header] + [
-        i for i, line in enumerate(lines) if not comment[i] and line.strip() and i != header
-    ]
-    rows = [
-        re.sub(r"\s*#\s.*", "", x) for x in (lines[header].lstrip("# "), *(lines[i] for i in numbers[1:]))
-    ]
+    return min(headers, key=lambda i: (i in comments, sum(x not in _KNOWN for x in words[i])))
+
+
+def _delimited(text: list[str]) -> tuple[list[str], list[Any], np.ndarray]:
+    """The headings, the columns as text and the line numbers. The header's separator is the table's."""
+    from astropy.table import Table
+
+    lines = {i: line for i, line in enumerate(text, 1) if line.strip()}
+    if long := [i for i, line in lines.items() if len(line) > _LONGEST_LINE]:
+        raise ValueError(f"line {long[0]} is over the limit of {_LONGEST_LINE} characters")
+    comments = {i for i, line in lines.items() if re.match(r'\s*"?#', line)}
+    header = _find_header(lines, comments)
+    lines = {header: lines[header].lstrip("# ")} | {
+        i: lines[i] for i in sorted(set(lines) - comments - {header})
+    }
+    rows = [re.sub(r"#\s.*", "", line) for line in lines.values()]
     separator = next((x for x in ",;|\t" if x in re.sub(r"\[.*?\]|\(.*?\)", "", rows[0]).strip()), " ")
     if separator == " " or "\t\t" in rows[0].strip():
         separator, rows = " ", [" ".join(row.split()) for row in rows]
     width = min(max(row.count(separator) for row in rows), _MAX_COLUMNS) + 2
     # A first cell of line numbers keeps astropy from dropping empty leading cells, or a row unnoticed.
-    numbered = [f"{i + 1}{separator}{row}" for i, row in zip(numbers, rows, strict=True)]
+    numbered = [f"{i}{separator}{row}" for i, row in zip(lines, rows, strict=True)]
     options = {"delimiter": separator, "guess": False, "fast_reader": False, "converters": {"*": str}}
     table = Table.read([separator.join(map(str, range(width))), *numbered], format="ascii.csv", **options)
     if len(table) < len(rows):
-        joined = min({i + 1 for i in numbers[1:]} - set(map(int, table["0"])))
+        joined = min(set(lines) - set(map(int, table["0"])))
         raise ValueError(f"a quotation mark is not closed before line {joined}")
     cells = np.array([_text(column) for column in table.itercols()]).T
     headings, line, cells = cells[0, 1:].tolist(), cells[1:, 0].astype(int), cells[1:, 1:]
@@ -143,6 +144,8 @@ def read_sheet(source: Any) -> Sheet:
                 source = Table.read(path, format="fits")
             elif "%ECSV" in "".join((source := _lines(path))[:5]):
                 source = Table.read([line for line in source if line.strip()], format="ascii.ecsv")
+    if len(source) > _MAX_LINES:
+        raise ValueError(f"it has {len(source)} rows, and at most {MAX_BINS} bins are taken")
     if isinstance(source, Table):
         headings, columns = source.colnames, list(Table(source).itercols())
         labels = np.char.add("row ", np.arange(1, len(source) + 1).astype(str))

@@ -303,7 +303,7 @@ def test_fit_test_passes_true_stacks_and_names_mistakes(model, mock):
     assert np.flatnonzero(test(values * np.where(np.arange(148) == 40, 30, 1)).suspect).tolist() == [40]
     assert "too low" in test(values * np.where(profile == "gas_density", 0.01, 1)).fit.reasons[0]
     values[hot], values[metals] = values[metals], values[hot]
-    assert test(values).fit.reasons[0] == "metallicity and temperature fit better if swapped"
+    assert test(values).fit.reasons[0] == "metallicity and temperature fit if they are swapped"
 
 
 def test_a_mass_beyond_the_suite_is_flagged(small):
@@ -333,6 +333,13 @@ def test_coverage_tells_right_posteriors_from_wrong_ones(small):
     assert min(right.joint_probability, *right.rank_probability, *twisted.rank_probability) > 0.01
     assert max(narrow.joint_probability, *narrow.rank_probability, twisted.joint_probability) < 1e-3
     np.testing.assert_allclose(narrow.marginal[38], 2 * special.ndtr(1.96 / 2) - 1, atol=0.06)
+
+
+def test_coverage_points_are_independent_of_truths_from_the_same_seed(small):
+    template = ci.sample_posterior(jax.random.key(0), ci.make_model(small[1], toy_stack()))
+    truths, *draws = ci.from_unit(small[0].prior, np.random.default_rng(0).random((101, 100, 2)))
+    samples = [dataclasses.replace(template, theta=x[None]) for x in draws]
+    assert ci.check_coverage(jax.random.key(0), samples, truths).joint_probability > 0.01
 
 
 def test_noisy_observations_are_calibrated(small):
