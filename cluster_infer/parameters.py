@@ -6,8 +6,10 @@ range onto [0, 1]. NumPy input is converted in float64 and gives NumPy output; J
 """
 
 import math
+import operator
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -129,9 +131,14 @@ def from_unit(prior: Prior, unit: Any) -> Any:
     return to_physical(prior, _row(low, unit) + _row(high - low, unit) * unit)
 
 
+@partial(jax.jit, static_argnums=(1, 2))
+def _sample(key: jax.Array, prior: Prior, count: int) -> jax.Array:
+    return from_unit(prior, jax.random.uniform(key, (count, len(prior.names))))
+
+
 def sample_prior(key: jax.Array, prior: Prior, count: int) -> jax.Array:
     """Draw ``(count, parameters)`` physical values."""
-    return from_unit(prior, jax.random.uniform(key, (count, len(prior.names))))
+    return _sample(key, prior, operator.index(count))
 
 
 def inside_prior(unit: Any) -> Any:

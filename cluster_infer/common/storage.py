@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import h5py
+import hdf5plugin  # noqa: F401  Registers the filters with which a file may have been repacked.
 import jax
 import numpy as np
 

@@ -11,7 +11,7 @@ import numpy as np
 from cluster_infer.common.devices import is_traced, map_chunks
 from cluster_infer.common.sharding import spread
 from cluster_infer.emulator.model import Emulator
-from cluster_infer.emulator.process import bin_errors, central_logs, component_errors
+from cluster_infer.emulator.process import bin_errors, central_logs, component_errors, groups_at_once
 from cluster_infer.emulator.scatter import mass_rank
 from cluster_infer.parameters import check_theta
 from cluster_infer.suites.suite import check_mass
@@ -30,7 +30,7 @@ __all__ = [
 
 Profiles = dict[str, Any]
 # Entries of one kernel block: a few MB, so that it stays in the processor's cache.
-_BLOCK = 2_000_000
+_BLOCK = 3_000_000
 
 
 class Prediction(NamedTuple):
@@ -104,7 +104,7 @@ def to_linear(emulator: Emulator, logs: Profiles) -> Profiles:
 
 
 def _chunk(emulator: Emulator) -> int:
-    return max(_BLOCK // len(emulator.inputs), 256)
+    return max(_BLOCK // (len(emulator.inputs) * groups_at_once(emulator)), 256)
 
 
 def _run(compiled: Any, emulator: Emulator, theta: jax.Array, log_mass: jax.Array, *more: Any) -> Any:
@@ -144,7 +144,8 @@ def emulate(emulator: Emulator, theta: Any, log_mass: Any) -> Profiles:
     """The typical halo's profiles: 10 to the power of the central log profile.
 
     Works under ``jit``, ``vmap`` and ``grad``. Values outside the prior box raise when concrete and give NaN
-    when traced. Pass a large batch directly: it is then chunked, which ``vmap`` would undo.
+    when traced. Pass a large batch directly: it is then chunked, which ``vmap`` would undo, and shared
+    among the devices.
 
     Args:
         emulator: From ``fit_emulator``.

@@ -8,7 +8,22 @@ from cluster_infer.emulator.model import Emulator, Errors, Groups
 from cluster_infer.parameters import from_unit, inside_prior, to_unit
 from cluster_infer.suites.suite import MASS_RANGE
 
-__all__ = ["bin_errors", "central_logs", "component_errors", "draw_error", "mass_correlations"]
+__all__ = [
+    "bin_errors",
+    "central_logs",
+    "component_errors",
+    "draw_error",
+    "groups_at_once",
+    "mass_correlations",
+]
+
+_FEW_GROUPS = 8
+
+
+def groups_at_once(emulator: Emulator) -> int:
+    """A few groups are computed together, which keeps more cores busy; many take turns, to save memory."""
+    groups = len(emulator.groups.weights)
+    return groups if groups <= _FEW_GROUPS else 1
 
 
 def _inputs(emulator: Emulator, theta: jax.Array, log_mass: jax.Array) -> jax.Array:
@@ -45,7 +60,7 @@ def central_logs(emulator: Emulator, theta: jax.Array, log_mass: jax.Array) -> j
         )
         return smooth + group.line[:1] + inputs[:, -1:] * group.line[1:]
 
-    return _to_bins(emulator, jax.lax.map(mean, emulator.groups))
+    return _to_bins(emulator, jax.lax.map(mean, emulator.groups, batch_size=groups_at_once(emulator)))
 
 
 def component_errors(emulator: Emulator, theta: jax.Array, log_mass: jax.Array) -> jax.Array:

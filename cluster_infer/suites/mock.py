@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
+from scipy.spatial.distance import cdist
 from scipy.stats import qmc
 
 from cluster_infer.parameters import Prior, check_theta, from_unit, to_unit
@@ -153,7 +154,7 @@ def mock_suite(pairs: int = 384, islands: int = 64, *, seed: int = 0) -> Suite:
         raise ValueError(f"the mock needs 1 <= islands <= pairs, got {islands} islands and {pairs} pairs")
     rng = np.random.default_rng(seed)
     bases, points = (qmc.LatinHypercube(len(_BOX), seed=rng).random(count) for count in (pairs, islands))
-    squared = ((bases[:, None] - points[None]) ** 2).sum(-1)
+    squared = cdist(bases, points, "sqeuclidean")
     # Less each island's mean distance, so that those near the centre of the box do not take every base.
     nearest = np.argmin(squared - squared.mean(0), axis=1)
     theta = from_unit(MOCK_PRIOR, np.concatenate([bases, points[nearest]]))

@@ -153,7 +153,9 @@ def test_filling_uses_the_other_bins():
 
 
 def test_transformations_chunks_and_float32(emulator, points):
-    theta, log_mass = (np.concatenate([x] * 41) for x in points)  # Three overlapping chunks.
+    theta, log_mass = (
+        np.concatenate([x] * 41) for x in points
+    )  # Several chunks, of which the last overlaps.
     batch = table(ci.emulate(emulator, theta, log_mass))
     mapped = jax.jit(jax.vmap(ci.emulate, (None, 0, 0)))(emulator, *points)
     np.testing.assert_allclose(

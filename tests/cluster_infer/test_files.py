@@ -2,6 +2,7 @@ import subprocess
 import sys
 
 import h5py
+import hdf5plugin
 import jax
 import numpy as np
 import pytest
@@ -64,7 +65,12 @@ def test_a_file_repacked_with_compression_opens(mock, tmp_path):
     with h5py.File(path, "r+") as file:
         del file["theta"]
         file.create_dataset("theta", data=mock.theta, compression="gzip", shuffle=True)
+        del file["ids"]
+        file.create_dataset("ids", data=mock.ids, **hdf5plugin.Zstd())
     np.testing.assert_array_equal(ci.load(path).theta, mock.theta)
+    # In a process in which nothing else has registered the filter.
+    code = "import sys, cluster_infer as ci; print(ci.load_suite(sys.argv[1]).ids.sum())"
+    assert int(subprocess.check_output([sys.executable, "-c", code, path])) == mock.ids.sum()
 
 
 def test_bad_files_are_named(mock, tmp_path):

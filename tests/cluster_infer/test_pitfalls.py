@@ -1,0 +1,64 @@
+"""Faults of similar software that cut across several parts. Most are tested beside the part concerned."""
+
+import dataclasses
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import cluster_infer as ci
+from cluster_infer.inference.features import compress, fit_scaling
+
+STORED = Path(__file__).parents[1] / "fixtures" / "format_1"
+
+
+@pytest.fixture(scope="module")
+def suite():
+    return ci.load(STORED / "suite.h5")
+
+
+def test_a_halo_of_nan_is_missing_in_a_stack(suite):
+    stacks = ci.stack_islands(suite, ci.Survey("geometric"))
+    lost, *others = np.flatnonzero((suite.theta == stacks.theta[0]).all(1))
+    profiles = {name: np.where(suite.ids[:, None] == lost, np.nan, x) for name, x in suite.profiles.items()}
+    gappy = dataclasses.replace(suite, profiles=profiles)
+
+    stack = ci.stack_islands(gappy, ci.Survey("geometric")).profiles["xray"][0]
+    np.testing.assert_allclose(np.log(stack), np.log(suite.profiles["xray"][others]).mean(0))
+
+
+def test_a_halo_of_nan_is_missing_in_cross_validation(toy):
+    lost, suite = 7, toy(lambda a, b, mass: {"xray": 10 ** (a + mass)})
+    suite.profiles["xray"][lost] = np.nan
+    validation = ci.cross_validate(suite, 2)
+    assert np.flatnonzero(np.isnan(validation.residuals["xray"]).any(1)).tolist() == [lost]
+    assert np.isfinite(validation.prediction.mean["xray"]).all()
+    expected = np.abs(np.delete(validation.residuals["xray"], lost, 0)).mean()
+    assert validation.mean_absolute_error["xray"] == pytest.approx(expected)
+
+
+def test_nan_parameters_and_masses_are_refused_at_every_entry(suite):
+    theta, log_mass = suite.theta.copy(), suite.log_mass.copy()
+    theta[3, 1] = log_mass[3] = np.nan
+    emulator, table = ci.load(STORED / "emulator.h5"), ci.Table(np.log10(suite.profiles["xray"]), theta)
+    for entry in (
+        lambda theta, log_mass: ci.make_suite(suite.prior, theta, log_mass, suite.profiles),
+        lambda theta, log_mass: ci.predict(emulator, theta, log_mass),
+        lambda theta, log_mass: ci.simulate(None, emulator, ci.Survey("mean"), theta, log_mass, 1),
+    ):
+        with pytest.raises(ValueError, match="sigma8 = nan"):
+            entry(theta, suite.log_mass)
+        with pytest.raises(ValueError, match="log_mass = nan"):
+            entry(suite.theta, log_mass)
+    with pytest.raises(ValueError, match="sigma8 = nan"):
+        ci.ablate(None, suite.prior, {"all": ci.Variant()}, table, table, {"test": table})
+
+
+def test_the_networks_scaling_survives_a_constant_bin_and_tiny_values():
+    rng = np.random.default_rng(0)
+    log_mass, scatter = rng.uniform(13, 15, 400), 0.1 * rng.normal(size=400)
+    logs = np.column_stack([scatter, scatter - 30, np.full(400, -30)]).astype("f4")
+    usual, tiny, constant = np.asarray(compress(fit_scaling(logs, log_mass), logs, log_mass)).T
+    assert 0.8 < usual.std() < 1.3
+    np.testing.assert_allclose(tiny, usual, atol=1e-3)
+    np.testing.assert_allclose(constant, 0, atol=0.05)
