@@ -29,7 +29,7 @@ class ObservationWarning(UserWarning):
     """Bins of an observation were left out, or the suite cannot explain it."""
 
 
-class Prediction(NamedTuple):
+class PriorDraws(NamedTuple):
     """``(DRAWS, parameters)`` unit normals, and the ``(DRAWS, bins)`` mean log10 stacks at those priors."""
 
     normals: np.ndarray
@@ -56,7 +56,7 @@ class Model:
     notes: tuple[str, ...]
     suspect: np.ndarray
     forward: Forward
-    prediction: Prediction
+    prediction: PriorDraws
     logs: np.ndarray
     noise: np.ndarray
     density: Density
@@ -86,7 +86,7 @@ def _notes(forward: Forward) -> tuple[str, ...]:
     return (*sparse, *forward.notes)
 
 
-def condition(forward: Forward, priors: np.ndarray, prediction: Prediction, values: np.ndarray) -> Model:
+def condition(forward: Forward, priors: np.ndarray, prediction: PriorDraws, values: np.ndarray) -> Model:
     """The model of ``(bins,)`` measured ``values``; the other arguments do not depend on them."""
     spread, mean = forward.spread, prediction.logs.mean(0)
     scatter, gaussian = scatter_covariance(spread, spread.scatter), spread.error + spread.systematic
@@ -132,7 +132,7 @@ def make_model(
     normals = np.random.default_rng(2).standard_normal((DRAWS, len(table)))
     theta = from_unit(emulator.prior, unit_values(table, normals))
     forward = make_forward(emulator, observations, theta, from_unit(emulator.prior, table[:, [0, -1]].T))
-    model = condition(forward, table, Prediction(normals, predict_logs(forward, theta)), forward.value)
+    model = condition(forward, table, PriorDraws(normals, predict_logs(forward, theta)), forward.value)
     for message in [str(model.fit)] * model.fit.flagged + [
         x for x in model.notes if "outside the suite" in x
     ]:

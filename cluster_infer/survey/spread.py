@@ -68,7 +68,7 @@ def _draw_scatter(
 ) -> np.ndarray:
     """``(2 * folds, DRAWS / folds, suite's bins)``: from all haloes, and then from each fold of them."""
     survey = Survey(observation.survey.statistic, mass_width=observation.mass_width)
-    size = uniforms_needed(emulator, survey, *[_FEW] * bool(observation.n_halos <= _FEW))
+    size = uniforms_needed(emulator, survey, _FEW if observation.n_halos <= _FEW else len(emulator.inputs))
     point = theta[None], np.array([log_mass]), np.array([observation.n_halos], float)
     residuals, rescale = np.asarray(emulator.scatter.residuals), rescaling(emulator.layout, observation)
     pools = [np.repeat(residuals[fold::_FOLDS], _FOLDS, axis=0) for fold in range(_FOLDS)]
