@@ -136,6 +136,10 @@ def make_model(x):
     ci.make_model(x.emulator, x.stack)
 
 
+def search(x):
+    ci.search_training(KEY, x.prior, x.table, x.table)
+
+
 def ablate(x):
     variants = {"all": ci.Variant(), "noisy": ci.Variant(noise=0.1, size=12)}
     ci.ablate(KEY, x.prior, variants, x.table, x.table, {"test": x.table}, TRAINING)
@@ -172,9 +176,8 @@ CASES = FULL_PRECISION | {
     ),
     "infer": lambda x: (with_gradient(lambda p: ci.infer(x.network, p, 14.0, 5)), x.profiles),
     "ablate": inside("cluster_infer.studies.ablation:_run_all", ablate),
-    "search_training": inside(
-        "cluster_infer.studies.search:_epoch", lambda x: ci.search_training(KEY, x.prior, x.table, x.table)
-    ),
+    "search_training, scaling": inside("cluster_infer.studies.search:_view", search),
+    "search_training": inside("cluster_infer.studies.search:_epoch", search),
     "gan spectra": lambda x: (with_gradient(lambda m: gan.power_spectra(gan.overdensity(m))), x.maps),
     "gan level statistics": lambda x: (level_statistics, x.maps),
     "gan matching": lambda x: (matching, x.maps),

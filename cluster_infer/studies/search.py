@@ -18,8 +18,8 @@ from cluster_infer.common.training import TrainState, init_training
 from cluster_infer.parameters import Prior
 from cluster_infer.studies.ablation import ABLATION_TRAINING, build_learner
 from cluster_infer.studies.learner import Learner, Rates
-from cluster_infer.studies.variants import Table, Variant, join_tables, plan_variants
-from cluster_infer.studies.whitening import view_data
+from cluster_infer.studies.variants import Plan, Table, Variant, join_tables, plan_variants
+from cluster_infer.studies.whitening import View, view_data
 
 __all__ = ["search_training"]
 
@@ -36,6 +36,11 @@ def _start(learner: Learner, params: Any) -> TrainState:
 
 
 _epoch = jax.jit(Learner.epoch, static_argnums=0)
+
+
+@partial(jax.jit, static_argnums=0)
+def _view(shapes: Learner, key: jax.Array, logs: jax.Array, unit: jax.Array, plan: Plan) -> View:
+    return view_data(key, logs, unit, plan, shapes.train, shapes.validation)
 
 
 def _open(storage: str | PathLike[str] | None, problem: list[float], epochs: int) -> optuna.Study:
@@ -98,9 +103,7 @@ def search_training(
     (plan,) = plan_variants(key, variants, logs, shapes.train_rows, shapes.module, base)
     moments = [*logs.mean(0, dtype=float), *logs.std(0, dtype=float), *unit.mean(0, dtype=float)]
     study = _open(storage, [shapes.train_rows, shapes.validation_rows, epochs, *moments], epochs)
-    view = jax.jit(partial(view_data, train=shapes.train, validation=shapes.validation))(
-        key, logs, unit, plan
-    )
+    view = _view(shapes, key, logs, unit, plan)
     unit = jax.device_put(unit)
 
     def objective(trial: optuna.Trial) -> float:

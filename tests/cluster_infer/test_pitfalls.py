@@ -1,4 +1,4 @@
-"""Faults of similar software that cut across several parts. Most are tested beside the part concerned."""
+"""Faults of similar software that cut across several parts; the rest are tested beside the part concerned."""
 
 import dataclasses
 from pathlib import Path
@@ -62,3 +62,20 @@ def test_the_networks_scaling_survives_a_constant_bin_and_tiny_values():
     assert 0.8 < usual.std() < 1.3
     np.testing.assert_allclose(tiny, usual, atol=1e-3)
     np.testing.assert_allclose(constant, 0, atol=0.05)
+
+
+def test_sizes_beyond_the_stated_limits_are_refused(suite, toy):
+    wide = toy(lambda a, b, mass: {"p": np.tile(1 + a, 2001)})
+    many = toy(lambda a, b, mass: {str(i): 1 + a for i in range(21)}, haloes=5000)
+    for function in (ci.fit_emulator, ci.cached_emulator, ci.cross_validate):
+        with pytest.raises(ValueError, match="at most 5000 haloes, 2000 bins"):
+            function(wide)
+    with pytest.raises(ValueError, match=r"5e\+08 for haloes² x outputs"):
+        ci.fit_emulator(many)
+    emulator, table = ci.load(STORED / "emulator.h5"), ci.Table(np.zeros((len(suite), 5001)), suite.theta)
+    with pytest.raises(ValueError, match=r"simulations x bins may be at most 2e\+09"):
+        ci.train_network(None, emulator, ci.Survey("mean"), ci.Training(simulations=10**9))
+    with pytest.raises(ValueError, match="1 to 5000"):
+        ci.ablate(None, suite.prior, {"all": ci.Variant()}, table, table, {"test": table})
+    with pytest.raises(ValueError, match="500 to 1000000"):
+        ci.run_study(None, "noise", suite, points=1_000_001)
