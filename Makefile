@@ -1,9 +1,10 @@
 PYTHON ?= python3
 SUITE ?= mock
 OUT ?= out/demo
+REPORT ?= out/benchmarks.md
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint benchmark
 
 demo: .venv/installed
 	$(BIN)/cluster-infer demo --suite "$(SUITE)" --out "$(OUT)"
@@ -15,6 +16,9 @@ lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+benchmark: .venv/installed
+	$(BIN)/python benchmarks/run_all.py --out "$(REPORT)" $(if $(ONLY),--only $(foreach name,$(ONLY),'$(name)'))
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv

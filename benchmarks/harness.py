@@ -12,13 +12,28 @@ from pathlib import Path
 
 import jax
 
+# A benchmark and its fresh processes may need the same GPU.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# A command's time includes its compilation, whatever was run before.
+os.environ.setdefault("JAX_ENABLE_COMPILATION_CACHE", "false")
 
-def header(title, *packages):
+
+def hardware():
+    """The processor and JAX's devices. Another process asks, since a TPU serves only one at a time."""
     cpuinfo = Path("/proc/cpuinfo")
     lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
     cpu = next((line.split(":")[1].strip() for line in lines if "model name" in line), platform.processor())
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    code = "import jax; print(jax.local_device_count(), 'x', jax.local_devices()[0].device_kind)"
+    asked = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    # That fails if this process already holds the device.
+    devices = asked.stdout.strip() or f"{jax.local_device_count()} x {jax.local_devices()[0].device_kind}"
+    return f"{cpu}, {cores} cores; JAX devices: {devices}"
+
+
+def header(title, *packages):
     versions = ", ".join(f"{name} {version(name)}" for name in ("jax", *packages))
-    print(f"# {title}\n{cpu}, {os.cpu_count()} cores; {jax.devices()[0].device_kind}; {versions}", flush=True)
+    print(f"# {title}\n{hardware()}; {versions}", flush=True)
 
 
 def timed(function, *args, **kwargs):
