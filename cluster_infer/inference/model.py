@@ -24,16 +24,27 @@ from cluster_infer.survey.spread import DRAWS, scatter_covariance
 
 __all__ = ["Model", "ObservationWarning", "condition", "log_likelihood", "make_model", "numpyro_model"]
 
+# Haloes are nearly self-similar, so rescaling radii with h all but cancels the emulator's own trend with h,
+# and much of what is left is its error. So many times the variance of that trend is added to the errors.
+_HUBBLE_DOUBT = 6.0
+
 
 class ObservationWarning(UserWarning):
     """Bins of an observation were left out, or the suite cannot explain it."""
 
 
 class PriorDraws(NamedTuple):
-    """``(DRAWS, parameters)`` unit normals, and the ``(DRAWS, bins)`` mean log10 stacks at those priors."""
+    """What the priors predict.
+
+    Attributes:
+        normals: ``(DRAWS, parameters)`` unit normals.
+        logs: ``(DRAWS, bins)`` the mean log10 stacks at those points.
+        doubt: ``(bins, bins)`` covariance of the false trend with h in bins that are rescaled with it.
+    """
 
     normals: np.ndarray
     logs: np.ndarray
+    doubt: np.ndarray
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -86,6 +97,15 @@ def _notes(forward: Forward) -> tuple[str, ...]:
     return (*sparse, *forward.notes)
 
 
+def _prior_draws(forward: Forward, normals: np.ndarray, theta: np.ndarray) -> PriorDraws:
+    logs, rescaled = predict_logs(forward, theta), forward.geometry.log_radius[:, 1] != 0
+    trend = np.zeros((1, len(rescaled)))
+    if rescaled.any():
+        hubble = np.array(forward.emulator.prior.names) == "HubbleParam"
+        trend = rescaled * (logs - predict_logs(forward, np.where(hubble, np.median(theta, axis=0), theta)))
+    return PriorDraws(normals, logs, _HUBBLE_DOUBT * trend.T @ trend / len(trend))
+
+
 def condition(forward: Forward, priors: np.ndarray, prediction: PriorDraws, values: np.ndarray) -> Model:
     """The model of ``(bins,)`` measured ``values``; the other arguments do not depend on them."""
     spread, mean = forward.spread, prediction.logs.mean(0)
@@ -96,9 +116,9 @@ def condition(forward: Forward, priors: np.ndarray, prediction: PriorDraws, valu
     reference = make_reference(forward, prediction.logs, noise)
     fit, suspect = judge(forward, reference, logs)
 
-    offset = spread.scatter.mean(0)
+    offset, rest = spread.scatter.mean(0), gaussian + noise + prediction.doubt
     density = make_density(
-        forward.emulator, forward.geometry, priors, logs - offset, mean - offset, scatter, gaussian + noise
+        forward.emulator, forward.geometry, priors, logs - offset, mean - offset, scatter, rest
     )
     normals = prediction.normals - prediction.normals.mean(0)
     slopes = normals.T @ (prediction.logs - mean) / len(normals)
@@ -132,7 +152,7 @@ def make_model(
     normals = np.random.default_rng(2).standard_normal((DRAWS, len(table)))
     theta = from_unit(emulator.prior, unit_values(table, normals))
     forward = make_forward(emulator, observations, theta, from_unit(emulator.prior, table[:, [0, -1]].T))
-    model = condition(forward, table, PriorDraws(normals, predict_logs(forward, theta)), forward.value)
+    model = condition(forward, table, _prior_draws(forward, normals, theta), forward.value)
     for message in [str(model.fit)] * model.fit.flagged + [
         x for x in model.notes if "outside the suite" in x
     ]:

@@ -157,6 +157,23 @@ def test_radii_masses_and_densities_follow_the_trial_h(emulator, mock, theta):
     np.testing.assert_allclose(found, np.concatenate([case[3] for case in cases]), atol=2e-3)
 
 
+def test_rescaled_bins_say_little_about_h(toy):
+    """The toy rises steeply with h, which bins in kpc measure and bins in r / R200c are not trusted to."""
+    scatter = np.random.default_rng(0).normal(0, 0.1, (120, 4))
+    suite = toy(lambda a, b, mass: {"pressure": 10 ** (2 * a + scatter)})
+    prior = ci.make_prior({"HubbleParam": (0.5, 0.9), "b": (1, 100)}, log=["b"])
+    theta = suite.theta * [0.4, 1] + [0.5, 0]
+    emulator = ci.fit_emulator(
+        ci.make_suite(prior, theta, suite.log_mass, suite.profiles, radii={"pressure": RADII})
+    )
+
+    def preference(radii, unit):
+        stack = ci.make_observation(SURVEY, {"pressure": np.full(4, 10)}, radii, 14, 5, radius_unit=unit)
+        return -np.diff(ci.log_likelihood(ci.make_model(emulator, stack), [[0.7, 10], [0.85, 10]]))[0]
+
+    assert preference(RADII, "kpc") > 5 > 0.5 > preference([0.05, 0.1, 0.3, 0.7], "r200c") > 0
+
+
 def test_bins_outside_the_suite_are_named_and_never_used(emulator, small):
     def reasons(radii, unit, h):
         stack = ci.make_observation(SURVEY, {"xray": np.ones(len(radii))}, radii, 14, 5, radius_unit=unit)
