@@ -4,6 +4,7 @@ from .evaluation.comparison import Score as Score
 from .evaluation.comparison import compare_maps as compare_maps
 from .evaluation.impostors import randomise_phases as randomise_phases
 from .evaluation.impostors import shuffle_fields as shuffle_fields
+from .evaluation.models import evaluate as evaluate
 from .maps.cmd import load_maps as load_maps
 from .maps.cmd import write_batches as write_batches
 from .maps.cmd import write_maps as write_maps
@@ -26,12 +27,16 @@ from .maps.scaling import scale_maps as scale_maps
 from .maps.scaling import unscale_maps as unscale_maps
 from .maps.symmetries import augment_maps as augment_maps
 from .maps.symmetries import transform_map as transform_map
+from .model import Model as Model
 from .regression import Prediction as Prediction
 from .regression import Regressor as Regressor
 from .regression import predict_parameters as predict_parameters
 from .regression import r_squared as r_squared
 from .regression import train_regressor as train_regressor
 from .report import write_report as write_report
+from .sampling import iterate_samples as iterate_samples
+from .sampling import sample as sample
+from .sampling import write_samples as write_samples
 from .statistics.levels import Minkowski as Minkowski
 from .statistics.levels import minkowski_functionals as minkowski_functionals
 from .statistics.levels import pdf_moments as pdf_moments
@@ -42,3 +47,4 @@ from .statistics.spectra import power_spectra as power_spectra
 from .statistics.spectra import spectrum_bins as spectrum_bins
 from .storage import load as load
 from .storage import save as save
+from .training.loop import train as train

@@ -1,14 +1,14 @@
 """Progress bars for long host-side loops."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TimeElapsedColumn
+from rich.progress import BarColumn, Progress, TimeElapsedColumn, TimeRemainingColumn
 from rich.progress import track as rich_track
 
-__all__ = ["track", "waiting"]
+__all__ = ["fraction_bar", "track", "waiting"]
 
 T = TypeVar("T")
 
@@ -29,3 +29,12 @@ def waiting(description: str, *, show: bool) -> Iterator[None]:
         task = bar.add_task(description, total=None)
         yield
         bar.update(task, total=1, completed=1)
+
+
+@contextmanager
+def fraction_bar(description: str, *, show: bool) -> Iterator[Callable[[float, str], None]]:
+    """Yield a function that takes the share done and a note, for work whose steps cannot be counted ahead."""
+    columns = f"{description:<24}", BarColumn(20), TimeRemainingColumn(elapsed_when_finished=True)
+    with Progress(*columns, "{task.fields[note]}", console=Console(stderr=True, quiet=not show)) as bar:
+        task = bar.add_task(description, total=1, note="preparing")
+        yield lambda done, note: bar.update(task, completed=done, note=note)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from cluster_infer.common.devices import is_traced
+from cluster_infer.common.sharding import spread
 from cluster_infer.emulator.model import Emulator
 from cluster_infer.emulator.predict import (
     Profiles,
@@ -119,6 +120,7 @@ def _observe(emulator: Emulator, survey: Survey, logs: Any, factors: Any) -> Pro
     }
 
 
+@spread
 @partial(jax.jit, static_argnames="linear")
 def simulate_logs(
     key: jax.Array,

@@ -14,7 +14,7 @@ from gan.maps.scaling import Scaling, fit_scaling
 from gan.regression import Regressor, predict_parameters, r_squared
 from gan.statistics.matching import nearest_match
 
-__all__ = ["Comparison", "Score", "compare_maps"]
+__all__ = ["Comparison", "Score", "compare_maps", "copied_share"]
 
 _FLOOR_DRAWS = 8
 _SMALLEST_SIZE = 16
@@ -121,6 +121,11 @@ def _floor_draws(training: Maps, real: Maps, conditions: tuple[str, ...], count:
     return draws
 
 
+def copied_share(prints: np.ndarray, among: np.ndarray | None = None) -> float:
+    """The share of the fingerprints that copy one of ``among``, or else one another."""
+    return float(np.mean(np.asarray(nearest_match(prints, among)[0]) > _COPY))
+
+
 def _copy_scores(
     scaling: Scaling, generated: Maps, real: Maps, training: Maps, progress: bool
 ) -> dict[str, Score]:
@@ -129,10 +134,8 @@ def _copy_scores(
     )
     scores = {}
     for name, among in (("training_copies", library), ("duplicates", None)):
-        share, floor = (
-            np.mean(np.asarray(nearest_match(prints, among)[0]) > _COPY) for prints in (ours, theirs)
-        )
-        scores[name] = _at_most(float(share), float(floor), float(floor) + _SHARE_MARGIN)
+        floor = copied_share(theirs, among)
+        scores[name] = _at_most(copied_share(ours, among), floor, floor + _SHARE_MARGIN)
     return scores
 
 

@@ -21,12 +21,14 @@ from gan.maps.dataset import (
     select_maps,
 )
 
-__all__ = ["FIELDS", "load_maps", "write_batches", "write_maps"]
+__all__ = ["FIELDS", "load_maps", "read_params", "write_batches", "write_maps"]
 
 FIELDS = ("Mgas", "HI", "B")
 _MAP_FILE = "Maps_{field}_{suite}_{set_name}_z=0.00.npy"
 _PARAMS_FILE = "params_{set_name}_{suite}.txt"
 _PARAMS_BYTES = 2**28
+# Starts a table whose columns are not CMD's; other readers skip it as a comment.
+_NAMES = "# parameters:"
 
 
 def _find_set(folder: Path, field: str, suite: str | None, set_name: str | None) -> tuple[str, str]:
@@ -62,26 +64,38 @@ def _open_field(path: Path) -> np.ndarray:
     return array
 
 
-def _read_params(folder: Path, suite: str, set_name: str) -> tuple[Path, np.ndarray]:
+def _find_params(folder: Path, suite: str, set_name: str) -> Path:
     names = _PARAMS_FILE.format(set_name=set_name, suite=suite), f"params_{suite}.txt"
     path = next((folder / name for name in names if (folder / name).is_file()), None)
     if path is None:
         raise FileNotFoundError(f"{folder} has neither {names[0]} nor {names[1]}")
+    return path
+
+
+def read_params(path: Path) -> tuple[np.ndarray, tuple[str, ...]]:
+    """A CMD parameter table, and the names of its columns."""
     if path.stat().st_size > _PARAMS_BYTES:
         raise ValueError(f"{path} is over {_PARAMS_BYTES >> 20} MB, too large for a parameter table")
     try:
         with warnings.catch_warnings(action="error", category=UserWarning):
-            table = np.loadtxt(path, encoding="utf-8-sig", ndmin=2)
+            lines = path.read_text("utf-8-sig").split("\n")
+            table = np.loadtxt(lines, ndmin=2)
     except (ValueError, UserWarning) as error:
         message = f"{path} must be UTF-8 text of numbers separated by spaces, with no header"
         raise ValueError(f"{message}: {error}") from error
-    bad = ~np.isfinite(table).all(1) | (table[:, 0] <= 0) | (table[:, 0] > 1)
+    named = lines[0].startswith(_NAMES)
+    columns = (
+        check_names(lines[0][len(_NAMES) :].split(), "parameters") if named else column_names(table.shape[1])
+    )
+    if len(columns) != table.shape[1]:
+        raise ValueError(f"{path} names the parameters {columns}, but has {table.shape[1]} columns")
+    bad = ~np.isfinite(table).all(1) | ((columns[0] == "Omega_m") & ((table[:, 0] <= 0) | (table[:, 0] > 1)))
     if bad.any():
         row = bad.argmax()
         raise ValueError(
-            f"row {row + 1} of {path} must be finite and start with Omega_m, got {table[row].tolist()}"
+            f"row {row + 1} of {path} must be finite and start with {columns[0]}, got {table[row].tolist()}"
         )
-    return path, table
+    return table, columns
 
 
 def load_maps(
@@ -116,7 +130,8 @@ def load_maps(
     for path, array in zip(paths, arrays, strict=True):
         if array.shape != arrays[0].shape:
             raise ValueError(f"{path} has shape {array.shape}, but {paths[0].name} has {arrays[0].shape}")
-    params_path, table = _read_params(folder, suite, set_name)
+    params_path = _find_params(folder, suite, set_name)
+    table, columns = read_params(params_path)
     if len(table) * maps_per_simulation != len(arrays[0]):
         raise ValueError(
             f"{params_path} has {len(table)} rows, for {len(table) * maps_per_simulation} maps at "
@@ -133,7 +148,7 @@ def load_maps(
         rows=np.arange(len(arrays[0])),
         simulations=labels.repeat(maps_per_simulation),
         params=table.repeat(maps_per_simulation, axis=0),
-        parameters=column_names(table.shape[1]),
+        parameters=columns,
         size=arrays[0].shape[1],
         suite=suite,
     )
@@ -152,10 +167,12 @@ def write_batches(
     suite: str,
     set_name: str = "LH",
     maps_per_simulation: int = MAPS_PER_SIMULATION,
+    parameters: Sequence[str] | None = None,
 ) -> Maps:
     """Stream ``(batch, size, size, fields)`` arrays into new CMD files, and load those.
 
-    ``table`` has one row per simulation. No file appears until all are whole, and none is overwritten.
+    ``table`` has one row per simulation, in CMD's order unless ``parameters`` names its columns. No file
+    appears until all are whole, and none is overwritten.
     """
     folder, fields = Path(folder).expanduser(), check_names(fields, "fields")
     if not (re.fullmatch(r"\w+", suite) and set_name.isalnum()):
@@ -164,6 +181,9 @@ def write_batches(
     paths.append(folder / _PARAMS_FILE.format(set_name=set_name, suite=suite))
     if taken := [path.name for path in paths if path.exists()]:
         raise FileExistsError(f"{folder} already holds {', '.join(taken)}: choose another folder")
+    usual = column_names(np.shape(table)[-1])
+    columns = usual if parameters is None else check_names(parameters, "parameters")
+    names = "" if columns == usual else " ".join([_NAMES, *columns])
     count, written = len(table) * maps_per_simulation, 0
     folder.mkdir(parents=True, exist_ok=True)
     needed, free = 4 * count * size**2 * len(fields), shutil.disk_usage(folder).free
@@ -172,7 +192,7 @@ def write_batches(
 
     with ExitStack() as stack:
         *scratch, params_scratch = (stack.enter_context(atomic_path(path)) for path in paths)
-        np.savetxt(params_scratch, table, fmt="%s")
+        np.savetxt(params_scratch, table, fmt="%s", header=names, comments="", encoding="utf-8")
         files = [stack.enter_context(path.open("wb")) for path in scratch]
         header = {"descr": "<f4", "fortran_order": False, "shape": (count, size, size)}
         for file in files:

@@ -1,0 +1,91 @@
+"""What each ``multifield-gan`` command does, from paths and names to files."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from gan.evaluation.comparison import Comparison
+from gan.evaluation.models import evaluate
+from gan.maps.cmd import load_maps, read_params
+from gan.maps.dataset import Maps, select_maps
+from gan.maps.mock import mock_maps
+from gan.model import Model
+from gan.regression import Regressor
+from gan.sampling import write_samples
+from gan.storage import load
+
+__all__ = ["evaluate_model", "open_source", "sample_model", "train_model"]
+
+_MOCK_SIZE, _MOCK_PIXELS, _MOCK_SIMULATIONS = 64, 2**24, 1000
+
+
+def _read(path: Path, kind: type) -> Any:
+    path = path.expanduser()
+    thing = load(path / "model.h5" if path.is_dir() and kind is Model else path)
+    if not isinstance(thing, kind):
+        raise ValueError(f"{path} holds a {type(thing).__name__}, not a {kind.__name__}")
+    return thing
+
+
+def open_source(
+    source: str, fields: Sequence[str], size: int | None, suite: str | None, set_name: str | None
+) -> Maps:
+    """A CMD folder, or for ``mock`` always the same mock: 1,000 simulations, or 256 at 256²."""
+    if source != "mock":
+        return load_maps(source, fields, size=size, suite=suite, set_name=set_name)
+    size = size or _MOCK_SIZE
+    simulations = min(_MOCK_SIMULATIONS, _MOCK_PIXELS // size**2)
+    return select_maps(mock_maps(jax.random.key(0), simulations, size, progress=True), fields=fields)
+
+
+def train_model(maps: Maps, out: Path, seed: int, conditions: Sequence[str], **options: Any) -> Model:
+    """``conditions`` may also be ``all`` or ``none``."""
+    from gan.training.loop import train
+
+    named = {("all",): maps.parameters, ("none",): ()}.get(tuple(conditions), conditions)  # type: ignore[arg-type]
+    return train(jax.random.key(seed), maps, conditions=named, folder=out, progress=True, **options)
+
+
+def sample_model(
+    path: Path, out: Path, seed: int, values: Sequence[str], table: Path | None, count: int
+) -> Maps:
+    """``count`` maps at ``NAME=VALUE`` settings, or at each row of a table."""
+    model = _read(path, Model)
+    if table is not None and values:
+        raise ValueError("give either --at or --params, not both")
+    if table is not None:
+        rows, columns = read_params(table.expanduser())
+        if not set(model.conditions) <= set(columns):
+            raise ValueError(f"{table} holds {columns}, but {model} needs {model.conditions}")
+        params = rows[:, [columns.index(name) for name in model.conditions]]
+    else:
+        pairs = [value.partition("=") for value in values]
+        if sorted(name.strip() for name, _, _ in pairs) != sorted(model.conditions):
+            wanted = " ".join(f"--at {name}=VALUE" for name in model.conditions) or "no --at"
+            raise ValueError(f"{model} needs {wanted}; got {', '.join(values) or 'none'}")
+        given = {name.strip(): float(number) for name, _, number in pairs}
+        params = np.array([[given[name] for name in model.conditions]])
+    return write_samples(jax.random.key(seed), out, model, params, maps_per_simulation=count, progress=True)
+
+
+def evaluate_model(
+    path: Path,
+    source: str,
+    out: Path,
+    seed: int,
+    regressors: Sequence[Path],
+    suite: str | None,
+    set_name: str | None,
+) -> Comparison:
+    """Judge the model on the test split of ``source``, and write the report."""
+    from gan.report import write_report
+
+    model, judges = _read(path, Model), [_read(regressor, Regressor) for regressor in regressors]
+    out.mkdir(parents=True, exist_ok=True)
+    maps = open_source(source, model.fields, model.size, suite, set_name)
+    comparison = evaluate(jax.random.key(seed), model, maps, regressors=judges, progress=True)
+    write_report(out, comparison)
+    return comparison

@@ -1,0 +1,64 @@
+"""A layer that turns Gaussian noise into voids, filaments and nodes: the adhesion model in a plane.
+
+Matter that slides down a potential ψ and sticks where it meets obeys Burgers' equation, which the Hopf-Cole
+transform solves. With F = s² log(G_s * exp(ψ / s²)) for a Gaussian G_s, the density is det(1 + ∇∇F). So a
+cosmic web costs two small matrix products, and is smooth, periodic and differentiable.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+__all__ = ["GRID", "KNOTS", "adhesion_density", "potentials"]
+
+# The potential has this many cells a side for any size of map, and its spectrum is free at each octave.
+GRID, KNOTS = 64, 6
+# The largest exponent for which float32 holds every term of the blur.
+_EXPONENT = 35.0
+
+
+def potentials(noise: jax.Array, amplitudes: jax.Array, angles: jax.Array) -> jax.Array:
+    """``(batch, layers, GRID, GRID)`` potentials in cells², from white noise of that shape.
+
+    Args:
+        amplitudes: ``(batch, layers, KNOTS)`` logarithms, relative to a spectrum that makes a plausible web.
+        angles: ``(layers - 1, KNOTS)``; the sine is each further layer's correlation with the first.
+    """
+    k = np.hypot(np.fft.fftfreq(GRID, 1 / GRID)[:, None], np.arange(GRID // 2 + 1)[None])
+    octaves = np.log2(np.maximum(k, 1))
+    hats = np.array([np.interp(octaves, np.arange(KNOTS), row) for row in np.eye(KNOTS)], np.float32)
+    density = 6 * np.maximum(k, 2) ** -0.3 * np.exp(-((k / 25) ** 2))
+    start = (density * (k > 0) / (np.maximum(k, 1.5) * 2 * np.pi / GRID) ** 2).astype(np.float32)
+
+    modes, angles = jnp.fft.rfft2(noise), jnp.tensordot(angles, hats, 1, precision="highest")[None]
+    first = modes[:, :1]
+    modes = jnp.concatenate([first, first * jnp.sin(angles) + modes[:, 1:] * jnp.cos(angles)], 1)
+    gains = jnp.exp(jnp.tensordot(amplitudes, hats, 1, precision="highest"))
+    return jnp.fft.irfft2(modes * (start[None, None] * gains))
+
+
+def adhesion_density(potential: jax.Array, thickness: jax.Array, size: int) -> jax.Array:
+    """The positive ``(batch, layers, size, size)`` density in units of its mean.
+
+    Args:
+        potential: ``(batch, layers, GRID, GRID)`` in cells².
+        thickness: ``(layers,)`` s in cells; smaller values give thinner filaments.
+    """
+    pixel = GRID / size
+    centres = (np.arange(-1, size + 1) + 0.5) * pixel - 0.5
+    distance = (np.subtract.outer(centres, np.arange(GRID), dtype=np.float32) + GRID / 2) % GRID - GRID / 2
+    variance = (thickness**2)[:, None, None]
+    blur = jnp.exp(-(distance[None] ** 2) / 2 / variance)
+    weights = jnp.exp(_EXPONENT * jnp.tanh(potential / variance[None] / _EXPONENT))
+    blurred = jnp.einsum("kij,bkjl,kml->bkim", blur, weights, blur, precision="highest")
+    flow = variance[None] / pixel**2 * jnp.log(blurred)
+
+    def near(down: int, across: int) -> jax.Array:
+        return flow[..., 1 + down : 1 + down + size, 1 + across : 1 + across + size]
+
+    rows = 1 + near(1, 0) + near(-1, 0) - 2 * near(0, 0)
+    columns = 1 + near(0, 1) + near(0, -1) - 2 * near(0, 0)
+    shear = (near(1, 1) + near(-1, -1) - near(1, -1) - near(-1, 1)) / 4
+    density = rows * columns - shear**2
+    # Differences across a thin diagonal filament can make the determinant slightly negative.
+    return (density + jnp.sqrt(density**2 + 1e-3)) / 2 + 0.02

@@ -1,0 +1,145 @@
+"""Drawing maps from a trained generator, into memory or into CMD files."""
+
+import dataclasses
+from collections.abc import Iterator
+from os import PathLike
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from cluster_infer.common.devices import is_traced, map_chunks
+from cluster_infer.common.progress import track
+from cluster_infer.common.sharding import map_devices, spread
+from gan.maps.cmd import write_batches
+from gan.maps.dataset import BOX_SIZE, MAPS_PER_SIMULATION, Maps, as_maps, parameter_values
+from gan.maps.scaling import unscale_maps
+from gan.model import NETWORKS, Model, standardise
+
+__all__ = ["draw_like", "iterate_samples", "sample", "write_samples"]
+
+_CPU_PIXELS, _ACCELERATOR_PIXELS, _BATCH_PIXELS = 2**15, 2**21, 2**20
+_MEMORY_BYTES = 2**32
+
+
+@spread
+@jax.jit
+def _sample(key: jax.Array, model: Model, params: jax.Array, first: ArrayLike) -> jax.Array:
+    network, given = NETWORKS[model.recipe][0](model.size, model.width), model.conditioning
+
+    def draw(numbers: jax.Array, params: jax.Array) -> jax.Array:
+        keys = jax.vmap(jax.random.fold_in, (None, 0))(key, numbers)
+        scaled, _ = network.apply(model.variables, keys, standardise(given, params), model.scaling.std)
+        inside = ((params >= given.low[None]) & (params <= given.high[None])).all(1)
+        return unscale_maps(model.scaling, scaled) * jnp.where(inside, 1, jnp.nan)[:, None, None, None]
+
+    pixels = _CPU_PIXELS if jax.default_backend() == "cpu" else _ACCELERATOR_PIXELS
+    chunk = max(1, pixels // model.size**2)
+    numbers = jnp.asarray(first, jnp.uint32) + jnp.arange(len(params), dtype=jnp.uint32)
+    return map_devices(lambda *rows: map_chunks(draw, *rows, size=chunk), numbers, params)
+
+
+def _checked(model: Model, params: ArrayLike) -> jax.Array | np.ndarray:
+    if not isinstance(model, Model):
+        raise TypeError(f"maps are drawn from the Model that gan.train gives, got a {type(model).__name__}")
+    if not model.conditions and isinstance(params, int | np.integer) and params >= 0:
+        params = np.zeros((params, 0))
+    values = (jnp if is_traced(params) else np).asarray(params, np.float32)
+    if values.shape[-1:] != (len(model.conditions),):
+        wanted = f"values of shape (..., {len(model.conditions)})" if model.conditions else "a number of maps"
+        raise ValueError(f"{model} needs {wanted}, got shape {values.shape}")
+    given = model.conditioning
+    if not is_traced((values, given)):
+        for name, column, low, high in zip(given.names, values.T, given.low, given.high, strict=True):
+            if (outside := np.extract(~((column >= low) & (column <= high)), column)).size:
+                raise ValueError(
+                    f"this model knows {name} from {low:.4g} to {high:.4g}, got {outside[0]:.4g}"
+                )
+    return values
+
+
+def _bare(model: Model) -> Model:
+    """Without the records, whose lengths would each need a compilation."""
+    return dataclasses.replace(model, seen=np.zeros(0, np.float32), history={})
+
+
+def sample(key: jax.Array, model: Model, params: ArrayLike) -> jax.Array:
+    """Draw ``(..., size, size, fields)`` maps in linear physical values; ``jit``, ``vmap`` and ``grad`` work.
+
+    Map ``i`` depends only on the key, on ``i`` and on its own parameters.
+
+    Args:
+        params: ``(..., conditions)`` physical values in the order of ``model.conditions``, or a number of
+            maps if there are none. Values well outside the training range raise, or give NaN when traced.
+    """
+    values = _checked(model, params)
+    shape = (*values.shape[:-1], model.size, model.size, len(model.fields))
+    if not (count := int(np.prod(values.shape[:-1]))):
+        return jnp.zeros(shape, jnp.float32)
+    if (needed := 4 * np.prod(shape, dtype=float)) > _MEMORY_BYTES:
+        raise ValueError(f"these maps take {needed / 1e9:.1f} GB: use write_samples or iterate_samples")
+    return _sample(key, _bare(model), values.reshape(count, len(model.conditions)), 0).reshape(shape)
+
+
+def iterate_samples(key: jax.Array, model: Model, params: ArrayLike) -> Iterator[np.ndarray]:
+    """The maps of :func:`sample` for ``(maps, conditions)`` values, some 12 MB at a time."""
+    values = np.atleast_2d(_checked(model, params))
+    if values.ndim != 2:
+        raise ValueError(f"params must have one row for each map, got shape {values.shape}")
+    step = max(1, min(len(values), jax.local_device_count() * _BATCH_PIXELS // model.size**2))
+    model = _bare(model)
+
+    def batch(first: int) -> np.ndarray:
+        rows = np.minimum(np.arange(first, first + step), len(values) - 1)
+        return np.asarray(_sample(key, model, values[rows], first))[: len(values) - first]
+
+    return map(batch, range(0, len(values), step))
+
+
+def draw_like(key: jax.Array, model: Model, real: Maps) -> Maps:
+    """One map at the conditions of each real map, or at the nearest that the model knows."""
+    params = parameter_values(real, model.conditions).clip(model.conditioning.low, model.conditioning.high)
+    values, first = np.empty((len(real), model.size, model.size, len(model.fields)), np.float32), 0
+    for batch in iterate_samples(key, model, params):
+        values[first : first + len(batch)], first = batch, first + len(batch)
+    return as_maps(values, model.fields, suite=f"{model.suite}GAN", box_size=model.box_size)
+
+
+def write_samples(
+    key: jax.Array,
+    folder: str | PathLike[str],
+    model: Model,
+    params: ArrayLike,
+    *,
+    maps_per_simulation: int = MAPS_PER_SIMULATION,
+    progress: bool = False,
+) -> Maps:
+    """Stream ``maps_per_simulation`` maps for each row of ``params`` into new CMD files, and load those.
+
+    The suite is named after the model's, with ``GAN`` appended. The table holds just the conditions, or
+    without any the number of each row.
+    """
+    _checked(model, params)
+    table = np.atleast_2d(np.asarray(params, float) if model.conditions else _checked(model, params))
+    if table.ndim != 2 or min(len(table), maps_per_simulation) < 1:
+        raise ValueError(f"there must be some rows of params and some maps for each, got shape {table.shape}")
+    if model.box_size != BOX_SIZE:
+        raise ValueError(f"CMD files imply a box of {BOX_SIZE} Mpc/h, but this model's is {model.box_size}")
+    batches = iterate_samples(key, model, table.repeat(maps_per_simulation, axis=0))
+    each = track(
+        (one[None] for batch in batches for one in batch),
+        "Sampling",
+        show=progress,
+        total=len(table) * maps_per_simulation,
+    )
+    return write_batches(
+        folder,
+        each,
+        table if model.conditions else np.arange(len(table))[:, None],
+        fields=model.fields,
+        size=model.size,
+        suite=f"{model.suite}GAN",
+        maps_per_simulation=maps_per_simulation,
+        parameters=model.conditions or ("number",),
+    )

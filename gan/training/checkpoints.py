@@ -1,0 +1,106 @@
+"""Everything that a run needs to go on exactly, in one file, and the signals that ask for it."""
+
+import dataclasses
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from cluster_infer.common.storage import read_object, write_object
+from gan.maps.scaling import Scaling
+from gan.model import Conditions, Model
+from gan.training.guides import Guides
+from gan.training.step import Context, State
+
+__all__ = [
+    "Checkpoint",
+    "deferring_signals",
+    "flatten_state",
+    "read_checkpoint",
+    "restore_state",
+    "write_checkpoint",
+]
+
+_CHECKPOINT, _MODEL = "checkpoint.h5", "model.h5"
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Checkpoint:
+    """A run between two steps.
+
+    Attributes:
+        model: The best so far.
+        state: From :func:`flatten_state`.
+        identity: What a resumed run must share with this one, by name.
+        seconds: Spent so far, over all sittings.
+    """
+
+    model: Model
+    context: Context
+    state: dict[str, np.ndarray]
+    identity: dict[str, Any]
+    seconds: float
+
+
+def _name(path: Any) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator=".")
+
+
+def flatten_state(state: State) -> dict[str, np.ndarray]:
+    """Each array by its dotted path."""
+    return {_name(path): np.asarray(leaf) for path, leaf in jax.tree.leaves_with_path(state)}
+
+
+def restore_state(template: State, arrays: dict[str, np.ndarray]) -> State:
+    """Invert :func:`flatten_state`."""
+    return jax.tree.map_with_path(lambda path, _: arrays[_name(path)], template)
+
+
+def read_checkpoint(folder: Path, identity: dict[str, Any]) -> Checkpoint | None:
+    """The run in ``folder``, if there is one. It must be this run: no other is ever overwritten."""
+    if not (folder / _CHECKPOINT).exists():
+        if (folder / _MODEL).exists():
+            raise FileExistsError(
+                f"{folder} holds a {_MODEL} with no {_CHECKPOINT} to resume: choose another folder"
+            )
+        return None
+    found = read_object(folder / _CHECKPOINT, (Checkpoint, Model, Context, Conditions, Guides, Scaling))
+    if not isinstance(found, Checkpoint):
+        raise ValueError(f"{folder / _CHECKPOINT} holds a {type(found).__name__}, not a run")
+    for name, value in identity.items():
+        if found.identity[name] != value:
+            raise ValueError(
+                f"{folder} holds a run with {name} {found.identity[name]}, not {value}: "
+                "repeat its settings to resume it, or choose another folder"
+            )
+    return found
+
+
+def write_checkpoint(folder: Path, checkpoint: Checkpoint) -> None:
+    """The checkpoint first: a run killed between the two files still resumes."""
+    write_object(folder / _CHECKPOINT, checkpoint)
+    write_object(folder / _MODEL, checkpoint.model)
+
+
+@contextmanager
+def deferring_signals(enabled: bool) -> Iterator[list[int]]:
+    """Note the first SIGTERM or Ctrl-C in the yielded list instead of dying; a second Ctrl-C acts at once."""
+    received: list[int] = []
+
+    def note(number: int, _: Any) -> None:
+        if number == signal.SIGINT and received:
+            raise KeyboardInterrupt
+        received.append(number)
+
+    main = enabled and threading.current_thread() is threading.main_thread()
+    before = {number: signal.signal(number, note) for number in (signal.SIGTERM, signal.SIGINT) if main}
+    try:
+        yield received
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)

@@ -1,0 +1,189 @@
+"""The host-side driver of GAN training."""
+
+import dataclasses
+import functools
+import itertools
+import signal
+import sys
+import time
+import warnings
+from collections.abc import Sequence
+from contextlib import closing
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from cluster_infer.common.progress import fraction_bar
+from gan.maps.dataset import PARAMETERS, Maps, Split, check_names, parameter_values, split_maps
+from gan.maps.scaling import fit_scaling
+from gan.model import Model
+from gan.training.checkpoints import (
+    Checkpoint,
+    deferring_signals,
+    flatten_state,
+    read_checkpoint,
+    restore_state,
+    write_checkpoint,
+)
+from gan.training.hosts import fetch, greatest, on_first, read_batches, replicate
+from gan.training.setup import first_checkpoint, identify_run, plan_run
+from gan.training.step import State, finished_variables, init_state, train_step
+from gan.training.validation import build_validation, write_log, write_sheet
+
+__all__ = ["train"]
+
+_SAVE_SECONDS = 300
+# Processes compare their clocks and signals once in this many steps.
+_AGREE_EVERY = 10
+
+
+def train(
+    key: jax.Array,
+    maps: Maps | Split,
+    *,
+    conditions: Sequence[str] = PARAMETERS[:2],
+    recipe: str = "default",
+    steps: int | None = None,
+    minutes: float | None = None,
+    folder: str | PathLike[str] | None = None,
+    width: int | None = None,
+    batch_size: int = 8,
+    learning_rate: float | None = None,
+    validate_every: int = 1000,
+    progress: bool = False,
+) -> Model:
+    """Train a GAN on all devices, and return the averaged generator with the best validation score.
+
+    Args:
+        maps: Split by :func:`split_maps` unless they already are. The test maps are never read.
+        conditions: Any of ``maps.parameters``, or ``()`` for an unconditional generator.
+        recipe: ``default``, or ``paper`` for the model of Andrianomena et al. (2024).
+        steps: By default 20,000, or the paper's 875,000; with ``minutes`` alone there is no limit.
+        minutes: Fit the schedule to this much time, counted over all sittings and with the compilation.
+        folder: For ``model.h5``, ``checkpoint.h5``, ``log.csv`` and sample sheets. A run that is there is
+            resumed. SIGTERM then saves and exits with status 0, and Ctrl-C saves before it interrupts.
+        width: The generator's channels at full size. By default 16, or the paper's own.
+        batch_size: Over all devices together.
+        learning_rate: The generator's peak. By default 2e-3, or the paper's 2e-4.
+        validate_every: Steps between validations; the last step is always validated.
+
+    Raises:
+        FloatingPointError: If the loss stops being finite before the first validation. Later, that ends the
+            run with a warning and the best model so far.
+    """
+    began, conditions = time.monotonic(), check_names(conditions, "conditions")
+    if not isinstance(maps, Maps | Split):
+        raise TypeError(
+            f"train takes Maps, got a {type(maps).__name__}: see load_maps, mock_maps and as_maps"
+        )
+    if validate_every < 1:
+        raise ValueError(f"validate_every must be at least 1, got {validate_every}")
+    split = maps if isinstance(maps, Split) else split_maps(maps)
+    game, schedule = plan_run(split, recipe, width, batch_size, learning_rate, steps, minutes)
+    params = parameter_values(split.train, conditions).astype(np.float32)
+    out = None if folder is None else Path(folder).expanduser()
+    key_start, key_steps, key_validation = jax.random.split(
+        jax.random.wrap_key_data(jax.random.key_data(key)), 3
+    )
+    seed = np.asarray(jax.random.key_data(key_steps))
+
+    def begin() -> Checkpoint:
+        identity = identify_run(key, split, conditions, game)
+        if out is not None:
+            out.mkdir(parents=True, exist_ok=True)
+        return (out and read_checkpoint(out, identity)) or first_checkpoint(key_start, split, identity, game)
+
+    @functools.cache
+    def validator() -> Any:
+        scaling = fit_scaling(split.train) if game.paper else run.context.scaling
+        return build_validation(key_validation, scaling, split.validation)
+
+    def clock() -> float:
+        return earlier + time.monotonic() - began
+
+    def pause(state: State, losses: dict[str, Any], validating: bool) -> Model:
+        """Save, after validating if that is due. Until a validation, the latest weights are the best."""
+        best, step = run.model, int(state.step)
+        if validating or not best.history:
+            variables = jax.device_get(
+                finished_variables(key_validation, state.average, params, run.context, game)
+            )
+            latest = dataclasses.replace(best, variables=variables)
+            best = best if best.history else latest
+        if validating:
+            row = {"step": step, "minutes": clock() / 60} | validator()(latest) | losses
+            history = {name: np.append(best.history.get(name, []), value) for name, value in row.items()}
+            best = dataclasses.replace(
+                latest if row["score"] <= history["score"].min() else best, history=history
+            )
+        if out is not None:
+            write_checkpoint(
+                out, dataclasses.replace(run, model=best, state=flatten_state(state), seconds=clock())
+            )
+        if out is not None and validating:
+            write_log(out / "log.csv", best)
+            write_sheet(
+                key_validation,
+                out / "samples" / f"step_{step:07}.png",
+                latest,
+                split.validation,
+                f"Step {step:,}",
+            )
+            write_sheet(key_validation, out / "samples.png", best, split.validation, "The best model")
+        return best
+
+    with deferring_signals(out is not None) as signals, fraction_bar("Training", show=progress) as show:
+        run = on_first(begin)
+        earlier, step = run.seconds, int(run.state["step"])
+        if schedule.done(step, earlier) >= 1 and step in run.model.history.get("step", ()):
+            return run.model
+        state = replicate(restore_state(init_state(key_start, run.context, game), run.state))
+        context, key_data = replicate((run.context, seed))
+        key_steps, saved, waiting = jax.random.wrap_key_data(jnp.asarray(key_data)), clock(), None
+        seconds, stop = greatest([saved, 0])
+        order = (
+            np.random.default_rng([*seed, n]).integers(len(params), size=batch_size)
+            for n in itertools.count(step)
+        )
+
+        with closing(read_batches(split.train, params, order)) as batches:
+            for batch in batches:
+                rate = schedule.rate(step, schedule.done(step, seconds))
+                state, losses = train_step(key_steps, state, batch, context, rate, game)
+                step += 1
+                # Looking at the step before this one keeps an accelerator busy.
+                broken, waiting = waiting is not None and not _finite(fetch(waiting)), losses
+                if jax.process_count() == 1 or step % _AGREE_EVERY == 0:
+                    seconds, stop = greatest([clock(), max(signals, default=0)])
+                done = schedule.done(step, seconds)
+                validating = done >= 1 or step % validate_every == 0
+                if broken or validating or stop or (out and seconds > saved + _SAVE_SECONDS):
+                    local = fetch((state, losses))
+                    if not _finite(local):
+                        return _give_up(run.model, step)
+                    model = on_first(functools.partial(pause, *local, validating))
+                    run, saved = dataclasses.replace(run, model=model), seconds
+                scores = run.model.history.get("score")
+                show(done, f"step {step:,}" + ("" if scores is None else f", best score {scores.min():.3f}"))
+                if done >= 1 or stop:
+                    break
+    if signals or stop:
+        print(f"Stopped at step {step:,}. Repeat the call to resume from {out}.", file=sys.stderr)
+        raise KeyboardInterrupt if signal.SIGINT in (*signals, stop) else SystemExit(0)
+    return run.model
+
+
+def _finite(tree: Any) -> bool:
+    return all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(tree))
+
+
+def _give_up(best: Model, step: int) -> Model:
+    message = f"the loss is not finite by step {step:,}"
+    if not best.history:
+        raise FloatingPointError(f"{message}: lower the learning rate")
+    warnings.warn(f"{message}: training ended there, and kept its best earlier state", stacklevel=3)
+    return best

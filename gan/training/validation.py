@@ -1,0 +1,56 @@
+"""Scoring a generator on the validation maps while it trains, and the records that a run leaves."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from cluster_infer.common.storage import atomic_path
+from cluster_infer.common.tables import write_csv
+from gan.evaluation.comparison import copied_share
+from gan.evaluation.errors import scored_bins, summary_errors
+from gan.evaluation.summaries import fingerprint_maps, summarise_maps
+from gan.maps.dataset import Maps, select_maps, spread_maps
+from gan.maps.scaling import Scaling
+from gan.model import Model
+from gan.sampling import draw_like
+
+__all__ = ["build_validation", "write_log", "write_sheet"]
+
+_VALIDATION_BYTES, _FINGERPRINTS, _SHOWN = 2**28, 256, 4
+
+
+def build_validation(
+    key: jax.Array, scaling: Scaling, validation: Maps
+) -> Callable[[Model], dict[str, float]]:
+    """Measure the real maps once. The function gives a model's errors, and their mean as ``score``."""
+    real = spread_maps(validation, _VALIDATION_BYTES)
+    theirs = summarise_maps(scaling, real)
+
+    def validate(model: Model) -> dict[str, float]:
+        generated = draw_like(key, model, real)
+        errors = summary_errors(summarise_maps(scaling, generated), theirs, scored_bins(real))
+        errors["duplicates"] = copied_share(
+            fingerprint_maps(scaling, select_maps(generated, slice(_FINGERPRINTS)))
+        )
+        return {"score": float(np.mean(list(errors.values())))} | errors
+
+    return validate
+
+
+def write_sheet(key: jax.Array, path: Path, model: Model, validation: Maps, title: str) -> None:
+    """Validation maps beside generated ones at their conditions; the same draws each time."""
+    from gan.plots import plot_maps
+
+    real = spread_maps(validation, _SHOWN * validation.bytes_per_map)
+    figure = plot_maps({"validation": real, "generated": draw_like(key, model, real)}, _SHOWN, title)
+    with atomic_path(path) as scratch:
+        figure.savefig(scratch, dpi=100)
+
+
+def write_log(path: Path, model: Model) -> None:
+    """``model.history`` as a table."""
+    columns = {name: values.tolist() for name, values in model.history.items()}
+    columns["step"] = [str(int(step)) for step in columns["step"]]
+    write_csv(path, [*columns, "suite"], ([*row, model.suite] for row in zip(*columns.values(), strict=True)))
