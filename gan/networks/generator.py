@@ -12,6 +12,7 @@ from gan.networks.web import GRID, KNOTS, adhesion_density, potentials
 __all__ = ["Generator"]
 
 _LATENT, _STYLE, _LAYERS, _PLANES = 8, 48, 3, 4
+_THICKNESS = np.array([1.4, 1.8, 2.4])
 _BILINEAR = np.array([[0.75, 0.25], [0.25, 0.75]])[..., None]
 
 
@@ -72,13 +73,12 @@ class Generator(Network):
     def web(self, seeds: jax.Array, style: jax.Array) -> jax.Array:
         """``(batch, size, size, layers + 1)``: the logarithms of each layer's density and of their mean."""
         amplitudes = 0.1 * self.dense("web_style", style, _LAYERS * KNOTS, 0.1)
-        amplitudes += self.weight("web_amplitude", (_LAYERS * KNOTS,), 0)[None]
+        amplitudes += 0.2 * self.weight("web_amplitude", (_LAYERS * KNOTS,), 0)[None]
         shared = self.weight("web_shared", (_LAYERS - 1, KNOTS), 0) / 2 + np.float32(
             np.linspace([1], [-1], KNOTS).T
         )
         potential = potentials(seeds, amplitudes.reshape(-1, _LAYERS, KNOTS), nn.sigmoid(shared) * np.pi / 2)
-        thickness = 1.5 * jnp.exp(self.weight("web_thickness", (_LAYERS,), 0) / 2)
-        density = adhesion_density(potential, thickness, self.size)
+        density = adhesion_density(potential, _THICKNESS, self.size)
         return (
             jnp.moveaxis(jnp.log(jnp.concatenate([density, density.mean(1, keepdims=True)], 1)), 1, -1) + 0.35
         )

@@ -14,7 +14,7 @@ __all__ = ["GRID", "KNOTS", "adhesion_density", "potentials"]
 # The potential has this many cells a side for any size of map, and its spectrum is free at each octave.
 GRID, KNOTS = 64, 6
 # The largest exponent for which float32 holds every term of the blur.
-_EXPONENT = 35.0
+_EXPONENT = 65.0
 
 
 def potentials(noise: jax.Array, amplitudes: jax.Array, angles: jax.Array) -> jax.Array:
@@ -27,7 +27,7 @@ def potentials(noise: jax.Array, amplitudes: jax.Array, angles: jax.Array) -> ja
     k = np.hypot(np.fft.fftfreq(GRID, 1 / GRID)[:, None], np.arange(GRID // 2 + 1)[None])
     octaves = np.log2(np.maximum(k, 1))
     hats = np.array([np.interp(octaves, np.arange(KNOTS), row) for row in np.eye(KNOTS)], np.float32)
-    density = 6 * np.maximum(k, 2) ** -0.3 * np.exp(-((k / 25) ** 2))
+    density = 15.5 * np.maximum(k, 1.6) ** -0.75 * np.exp(-((k / 25) ** 2))
     start = (density * (k > 0) / (np.maximum(k, 1.5) * 2 * np.pi / GRID) ** 2).astype(np.float32)
 
     modes, angles = jnp.fft.rfft2(noise), jnp.tensordot(angles, hats, 1, precision="highest")[None]
@@ -37,18 +37,18 @@ def potentials(noise: jax.Array, amplitudes: jax.Array, angles: jax.Array) -> ja
     return jnp.fft.irfft2(modes * (start[None, None] * gains))
 
 
-def adhesion_density(potential: jax.Array, thickness: jax.Array, size: int) -> jax.Array:
+def adhesion_density(potential: jax.Array, thickness: np.ndarray, size: int) -> jax.Array:
     """The positive ``(batch, layers, size, size)`` density in units of its mean.
 
     Args:
         potential: ``(batch, layers, GRID, GRID)`` in cells².
-        thickness: ``(layers,)`` s in cells; smaller values give thinner filaments.
+        thickness: ``(layers,)`` s in cells, at least 1; smaller values give thinner filaments.
     """
     pixel = GRID / size
     centres = (np.arange(-1, size + 1) + 0.5) * pixel - 0.5
     distance = (np.subtract.outer(centres, np.arange(GRID), dtype=np.float32) + GRID / 2) % GRID - GRID / 2
-    variance = (thickness**2)[:, None, None]
-    blur = jnp.exp(-(distance[None] ** 2) / 2 / variance)
+    variance = np.square(thickness, dtype=np.float32)[:, None, None]
+    blur = np.exp(-(distance[None] ** 2) / 2 / variance)
     weights = jnp.exp(_EXPONENT * jnp.tanh(potential / variance[None] / _EXPONENT))
     blurred = jnp.einsum("kij,bkjl,kml->bkim", blur, weights, blur, precision="highest")
     flow = variance[None] / pixel**2 * jnp.log(blurred)

@@ -1,4 +1,4 @@
-"""The default generator's losses beside the adversarial one: they match conditional means over many batches."""
+"""The default generator's further losses, which match conditional means over many batches."""
 
 from typing import Any
 
