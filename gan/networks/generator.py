@@ -12,7 +12,9 @@ from gan.networks.web import GRID, KNOTS, adhesion_density, potentials
 __all__ = ["Generator"]
 
 _LATENT, _STYLE, _LAYERS, _PLANES = 8, 48, 3, 4
-_THICKNESS = np.array([1.4, 1.8, 2.4])
+_THICKNESS = np.array([1.3, 1.6, 2.1])
+# A map's brightest source is at most this many e-folds below its background.
+_FAINTEST = 1.0
 _BILINEAR = np.array([[0.75, 0.25], [0.25, 0.75]])[..., None]
 
 
@@ -109,9 +111,13 @@ class Generator(Network):
         hidden = _activate(hidden + self.conv("source_conv", hidden, self.width, 0.8) + offset)
         # A galaxy shows in all fields at once, so they share a channel.
         sources = 3 * planes(self.shift("source_out", self.dense("source_out", hidden, count + 1, 0.3)))
-        parts = diffuse[:count], diffuse[count:], sources[:count] + 1.5 * sources[count:] - 1
+        sources = sources[:count] + 1.5 * sources[count:] - 1
 
         unit = jnp.log(np.float32(10)) * dex[:, None, None]
-        highest = jax.lax.stop_gradient(jnp.maximum(jnp.maximum(parts[0], parts[1]), parts[2]))
+        background = jnp.maximum(diffuse[:count], diffuse[count:])
+        # Sources that sank wholly below the background would get no gradient, and never come back.
+        sources += nn.relu(-_FAINTEST / unit - (sources - background).max(-1, keepdims=True))
+        parts = diffuse[:count], diffuse[count:], sources
+        highest = jax.lax.stop_gradient(jnp.maximum(background, sources))
         total = highest + jnp.log(sum(jnp.exp((part - highest) * unit) for part in parts)) / unit - 0.5
         return jnp.moveaxis(jax.lax.optimization_barrier(total), 0, -1).reshape(*x.shape[:3], count)

@@ -45,13 +45,16 @@ def adhesion_density(potential: jax.Array, thickness: np.ndarray, size: int) -> 
         thickness: ``(layers,)`` s in cells, at least 1; smaller values give thinner filaments.
     """
     pixel = GRID / size
-    centres = (np.arange(-1, size + 1) + 0.5) * pixel - 0.5
+    centres = (np.arange(-2, size + 2) + 0.5) * pixel - 0.5
     distance = (np.subtract.outer(centres, np.arange(GRID), dtype=np.float32) + GRID / 2) % GRID - GRID / 2
     variance = np.square(thickness, dtype=np.float32)[:, None, None]
     blur = np.exp(-(distance[None] ** 2) / 2 / variance)
     weights = jnp.exp(_EXPONENT * jnp.tanh(potential / variance[None] / _EXPONENT))
     blurred = jnp.einsum("kij,bkjl,kml->bkim", blur, weights, blur, precision="highest")
     flow = variance[None] / pixel**2 * jnp.log(blurred)
+    # Differences are accurate only across filaments that are about a pixel wide.
+    flow = (flow[..., :-2, :] + 2 * flow[..., 1:-1, :] + flow[..., 2:, :]) / 4
+    flow = jax.lax.optimization_barrier((flow[..., :-2] + 2 * flow[..., 1:-1] + flow[..., 2:]) / 4)
 
     def near(down: int, across: int) -> jax.Array:
         return flow[..., 1 + down : 1 + down + size, 1 + across : 1 + across + size]
@@ -60,5 +63,5 @@ def adhesion_density(potential: jax.Array, thickness: np.ndarray, size: int) -> 
     columns = 1 + near(0, 1) + near(0, -1) - 2 * near(0, 0)
     shear = (near(1, 1) + near(-1, -1) - near(1, -1) - near(-1, 1)) / 4
     density = rows * columns - shear**2
-    # Differences across a thin diagonal filament can make the determinant slightly negative.
+    # Beside a diagonal filament the determinant can still come out slightly negative.
     return (density + jnp.sqrt(density**2 + 1e-3)) / 2 + 0.02

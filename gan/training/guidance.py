@@ -9,13 +9,19 @@ import numpy as np
 from gan.networks.parts import Judgement, with_one
 from gan.training.guides import Guides
 
-__all__ = ["Errors", "guess_errors", "guidance_loss", "no_errors", "track_errors"]
+__all__ = ["Errors", "ease_in", "guess_errors", "guidance_loss", "no_errors", "track_errors"]
 
 # Running means of how generated maps differ from real ones, and of the real features that scale this.
 Errors = dict[str, Any]
 # The weights of the losses. Lasting errors of the spectra count more, so that none is left standing.
 _SPECTRA, _LASTING, _FEATURES, _GUESS = 4.0, 4.0, 3.0, 1.0
 _FAST, _SLOW = 0.05, 0.003
+_EASING_STEPS = 1500
+
+
+def ease_in(step: jax.Array) -> jax.Array:
+    """From 0 to 1. The large errors of a random start would otherwise build up, and cause an overshoot."""
+    return jnp.minimum(step.astype(jnp.float32) / _EASING_STEPS, 1)
 
 
 def no_errors(guides: Guides, features: int) -> Errors:

@@ -16,7 +16,7 @@ from gan.maps.symmetries import augment_maps
 from gan.model import NETWORKS, Conditions, standardise
 from gan.networks.layers import average_blocks
 from gan.networks.parts import Judgement, Network, draw_weights
-from gan.training.guidance import Errors, guess_errors, guidance_loss, no_errors, track_errors
+from gan.training.guidance import Errors, ease_in, guess_errors, guidance_loss, no_errors, track_errors
 from gan.training.guides import Guides, compare_spectra
 from gan.training.hosts import split_batch
 from gan.training.soap import soap
@@ -204,12 +204,14 @@ def train_step(
     )
     critic = _move(state.discriminator, gradient, vectors, optimisers[1])
 
+    eased = ease_in(state.step)
+
     def generator_loss(made: Any) -> Any:
         judgement = judge(_normalise(critic.weights, critic.vectors)[0], made)
         if game.paper:
             return (-judgement.logits[0].mean(),) * 2
         adversarial = _hinge(judgement, 1)
-        return adversarial + guidance_loss(state.errors, judgement, made[2], conditions), adversarial
+        return adversarial + eased * guidance_loss(state.errors, judgement, made[2], conditions), adversarial
 
     slopes, adversarial = jax.grad(generator_loss, has_aux=True)(made)
     artist = _move(state.generator, pull_back(slopes)[0], generator_vectors, optimisers[0])
@@ -218,7 +220,7 @@ def train_step(
         _PAPER_AVERAGING if game.paper else _AVERAGING, 8 / (state.step.astype(jnp.float32) + 8)
     )
     average: Any = optax.incremental_update(artist.weights, state.average, averaging)
-    errors = state.errors and track_errors(state.errors, on_real, on_fake, made[2], conditions)
+    errors = state.errors and track_errors(state.errors, on_real, on_fake, eased * made[2], conditions)
     losses = {
         "generator_loss": adversarial,
         "discriminator_loss": hinge,
