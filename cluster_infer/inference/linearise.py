@@ -10,6 +10,7 @@ __all__ = ["linearise"]
 _LN10 = math.log(10)
 _ROUNDS, _SETTLED = 40, 2e-3  # dex
 _REACH = 3.0  # Standard deviations from a measurement within which its true value is sought.
+_DETECTED = 5.0  # Likewise below it: among many faint bins, noise alone lifts some by 3.
 _WIDEST = 2.0  # Variance of ln(value) beyond which a straight line is no guide.
 
 
@@ -37,11 +38,13 @@ def linearise(
         1 - _REACH * fraction, 0.01
     )
     high = np.where(values < 0, np.maximum(high, _REACH * error), high)
-    low = np.maximum((values - _REACH * error) / (1 + _REACH * fraction), 1e-8 * high)
+    low = np.maximum((values - _DETECTED * error) / (1 + _REACH * fraction), 1e-8 * high)
     centre, width = np.log10(np.clip(np.maximum(abs(values), error), low, high)), np.zeros(len(values))
     for _ in range(_ROUNDS):
         expected = 10**centre * np.exp(width / 2)
-        logs = centre + (values / expected - 1) / _LN10
+        # A line alone misses that additive noise excludes bright values faster than faint ones.
+        additive = (error / (np.hypot(error, fraction * expected) + 1e-300)) ** 2
+        logs = centre + (values / expected - 1 - additive * width) / _LN10
         spread = (
             noise / np.outer(expected, expected) + np.diag(np.expm1(width) - width + fraction**2)
         ) / _LN10**2

@@ -15,7 +15,7 @@ from cluster_infer.inference.examples import usual_masses
 from cluster_infer.inference.goodness import FitTest, judge, make_reference
 from cluster_infer.inference.likelihood import Density, log_density, make_density, to_theta
 from cluster_infer.inference.linearise import linearise
-from cluster_infer.inference.priors import prior_table, unit_values
+from cluster_infer.inference.priors import prior_notes, prior_table, unit_values
 from cluster_infer.parameters import from_unit
 from cluster_infer.suites.suite import Layout
 from cluster_infer.survey.forward import Forward, make_forward, predict_logs
@@ -88,13 +88,13 @@ class Model:
         return "\n".join([str(self.fit), f"Model of {size}; {self.layout.source}", *self.notes])
 
 
-def _notes(forward: Forward) -> tuple[str, ...]:
+def _notes(forward: Forward, priors: np.ndarray) -> tuple[str, ...]:
     light, heavy = usual_masses(forward.emulator)
     rare = (x.log_mass for x in forward.observations if not light - 1e-4 <= x.log_mass <= heavy + 1e-4)
     sparse = [
         f"The suite has few haloes near log_mass {x:g}: 96% lie in {light:.2f} to {heavy:.2f}." for x in rare
     ]
-    return (*sparse, *forward.notes)
+    return (*sparse, *prior_notes(forward.emulator.prior, priors), *forward.notes)
 
 
 def _prior_draws(forward: Forward, normals: np.ndarray, theta: np.ndarray) -> PriorDraws:
@@ -124,7 +124,7 @@ def condition(forward: Forward, priors: np.ndarray, prediction: PriorDraws, valu
     slopes = normals.T @ (prediction.logs - mean) / len(normals)
     gain = slopes @ reference.precision
     guess = gain @ (logs - mean), normals.T @ normals / len(normals) - gain @ slopes.T
-    return Model(fit, _notes(forward), suspect, forward, prediction, logs, noise, density, guess)
+    return Model(fit, _notes(forward, priors), suspect, forward, prediction, logs, noise, density, guess)
 
 
 def make_model(

@@ -12,7 +12,7 @@ from scipy.special import ndtr
 from cluster_infer.common.devices import float64_on_cpu
 from cluster_infer.parameters import Prior, coordinate_bounds, from_unit, to_unit
 
-__all__ = ["find_parameter", "prior_std", "prior_table", "unit_values"]
+__all__ = ["find_parameter", "prior_notes", "prior_std", "prior_table", "unit_values"]
 
 _REACH, _KNOTS = 8.0, 1025
 _NORMALS = np.linspace(-_REACH, _REACH, _KNOTS)
@@ -80,6 +80,17 @@ def prior_table(prior: Prior, priors: Mapping[str, Any], fixed: Mapping[str, flo
     if not np.ptp(table, axis=1).any():
         raise ValueError("every parameter is fixed, which leaves nothing to infer")
     return table
+
+
+def prior_notes(prior: Prior, table: np.ndarray) -> list[str]:
+    """A sentence for each prior that is neither the box nor a fixed value."""
+    low, median, high = from_unit(prior, unit_values(table, np.outer([-1.0, 0, 1], np.ones(len(table)))))
+    own = (np.ptp(table, axis=1) > 0) & (table != ndtr(_NORMALS)).any(1)
+    return [
+        f"{prior.names[i]} has your prior, cut to the box: "
+        f"{median[i]:.4g}, 68% in [{low[i]:.4g}, {high[i]:.4g}]."
+        for i in np.flatnonzero(own)
+    ]
 
 
 def prior_std(prior: Prior, table: np.ndarray) -> np.ndarray:

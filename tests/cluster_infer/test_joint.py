@@ -124,6 +124,19 @@ def test_linearised_noise_gives_the_exact_posterior_of_one_bin(value, error):
     assert np.sqrt(prior * noise / (prior + noise)) == pytest.approx(std, rel=0.2)
 
 
+def test_many_faint_bins_do_not_favour_a_bright_model():
+    """Forty bins share one level, and each has a signal to noise ratio of a third."""
+    grid, prior, error, offsets = np.linspace(-3, 3, 1201), 0.4**2, 3.0, []
+    for values in np.random.default_rng(0).normal(1, error, (30, 40)):
+        misfit = ((values[None] - 10 ** grid[:, None]) ** 2).sum(1) / error**2 + grid**2 / prior
+        weights = np.exp((misfit.min() - misfit) / 2)
+        mean, covariance = np.average(grid, weights=weights), np.full((40, 40), prior)
+        logs, noise = linearise(values, error**2 * np.eye(40), np.zeros(40), np.zeros(40), covariance)
+        found = covariance[0] @ np.linalg.solve(covariance + noise, logs)
+        offsets.append((found - mean) / np.sqrt(np.average((grid - mean) ** 2, weights=weights)))
+    assert abs(np.mean(offsets)) < 0.15
+
+
 def test_radii_masses_and_densities_follow_the_trial_h(emulator, mock, theta):
     h, radii = theta[7], np.array([0.1, 0.37, 1.2])
 
@@ -400,6 +413,8 @@ def test_command_shows_the_flag_first(command):
     assert result.exit_code == 0, result.output
     assert result.stdout.startswith("FLAGGED")
     assert all(x in result.stdout for x in ("=A[/b], pressure at 100 kpc", "at 5 kpc", "z = 0", "MOCK DATA"))
+    assert "a has your prior, cut to the box: 0.5, 68% in [0.49, 0.51]" in Path("out/summary.txt").read_text()
+    assert "b has your prior" not in result.stdout
     a, b = rows(Path("out/posterior.csv"))
     np.testing.assert_allclose([float(a[x]) for x in ("low", "median", "high")], [0.49, 0.5, 0.51], atol=2e-3)
     assert (b["median"], b["status"], b["flagged"]) == ("10", "fixed", "True")
