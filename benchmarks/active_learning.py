@@ -10,10 +10,8 @@ from harness import header, listed, timed, verdict
 
 import cluster_infer as ci
 from cluster_infer.common.devices import float64_on_cpu
-from cluster_infer.emulator.active import propose_pairs
 from cluster_infer.emulator.kernel import ProfileKernel, emulator_inputs, find_pairs, paired_noise
 from cluster_infer.emulator.outlook import LEVELS, fitted_noise
-from cluster_infer.suites.mock import mock_pairs
 
 COUNT, CANDIDATES, TARGETS = 64, 1024, 512
 
@@ -49,7 +47,7 @@ def refactorising(suite, emulator, proposal):
 def speed():
     suite = ci.mock_suite()
     emulator, key = ci.fit_emulator(suite), jax.random.key(0)
-    (first, proposal), (again, _) = (timed(propose_pairs, key, emulator, COUNT) for _ in range(2))
+    (first, proposal), (again, _) = (timed(ci.propose_pairs, key, emulator, COUNT) for _ in range(2))
     once, processes = refactorising(suite, emulator, proposal), LEVELS * len(suite.profiles)
     total = once * processes * sum(range(CANDIDATES - COUNT + 1, CANDIDATES + 1))
     print(f"proposal: {first:.2f} s with compilation, {again:.2f} s after it")
@@ -60,7 +58,7 @@ def speed():
 
 def refitted(suite, proposal, seed):
     """An emulator fitted from scratch to the suite and the proposed pairs, run on the mock."""
-    new = mock_pairs(proposal.base, proposal.surrogate, proposal.log_mass, seed=seed)
+    new = ci.mock_pairs(proposal.base, proposal.surrogate, proposal.log_mass, seed=seed)
     larger = ci.make_suite(
         suite.prior,
         np.vstack([suite.theta, proposal.base, proposal.surrogate]),
@@ -78,9 +76,9 @@ def accuracy(pairs, trials):
         suite, rng = ci.mock_suite(pairs, pairs // 6, seed=seed), np.random.default_rng(1000 + seed)
         emulator, key = ci.fit_emulator(suite), jax.random.key(seed)
         pool, unseen = uniform(suite, rng, CANDIDATES), uniform(suite, rng, 4000)
-        chosen = propose_pairs(key, emulator, COUNT, candidates=pool)
+        chosen = ci.propose_pairs(key, emulator, COUNT, candidates=pool)
         # A pool of as many as are picked leaves no choice; their surrogates are placed by the same rule.
-        random = propose_pairs(key, emulator, COUNT, candidates=(pool[0][:COUNT], pool[1][:COUNT]))
+        random = ci.propose_pairs(key, emulator, COUNT, candidates=(pool[0][:COUNT], pool[1][:COUNT]))
         truth = np.log10(np.hstack(list(ci.mock_mean(*unseen).values())))
         fits = emulator, *(refitted(suite, proposal, 2000 + seed) for proposal in (random, chosen))
         logs = (np.log10(np.hstack(list(ci.emulate(fit, *unseen).values()))) for fit in fits)

@@ -13,9 +13,6 @@ from harness import header, in_fresh_process, peak_gigabytes, timed, verdict
 from scipy.integrate import quad
 
 import cluster_infer as ci
-from cluster_infer.suites.extract import extract_suite
-from cluster_infer.suites.shells import Shells
-from cluster_infer.suites.xray import load_cooling, xray_brightness
 
 H, BOX, CENTRE, CHUNKS = 0.6, 200_000.0, np.array([199_500.0, 300.0, 90_000.0]), 8
 PROTON, KEV, KPC, MASS_UNIT = 1.67262e-24, 1.602177e-9, 3.085678e21, 1.989e43
@@ -78,7 +75,7 @@ def extract(folder):
     folder, prior = Path(folder), ci.make_prior({"HubbleParam": (0.4, 0.9)})
     shutil.rmtree(folder / "suite.h5.haloes", ignore_errors=True)
     (folder / "suite.h5").unlink(missing_ok=True)
-    return timed(extract_suite, folder, folder / "runs.csv", folder / "suite.h5", prior=prior)[0]
+    return timed(ci.extract_suite, folder, folder / "runs.csv", folder / "suite.h5", prior=prior)[0]
 
 
 def evict(folder):
@@ -103,13 +100,13 @@ def measure(folder, repeats):
 
 def accuracy(suite):
     def integral(function):
-        edges = Shells().edges
+        edges = ci.Shells().edges
         return np.array([quad(lambda r: function(r, *truth(r)), *edges[i : i + 2])[0] for i in range(30)])
 
     volume, mass = integral(lambda r, *_: r**2), integral(lambda r, n, *_: r**2 * n)
     gas = mass / volume, *(integral(lambda r, n, *x, i=i: r**2 * n * x[i]) / mass for i in range(2))
-    radii = Shells().radii
-    expected = *gas, xray_brightness(radii, *gas, load_cooling()), ci.compton_y(radii, *gas[:2])
+    radii = ci.Shells().radii
+    expected = *gas, ci.xray_brightness(radii, *gas, ci.load_cooling()), ci.compton_y(radii, *gas[:2])
     errors = [np.abs(x[0] / y - 1).max() for x, y in zip(suite.profiles.values(), expected, strict=True)]
     verdict("largest error against exact shell averages (1%)", f"{max(errors):.4%}", max(errors) < 0.01)
     offsets = [f"{np.abs(x / y - 1).max():.1%}" for x, y in zip(gas, truth(radii), strict=True)]

@@ -58,9 +58,11 @@ BENCHMARKS = {
     "scaling": ("scaling.py",),
     "paper-headline": ("paper_headline.py", SUITE),
     "studies-speed": ("studies_speed.py", SUITE, peer("sbi")),
-    "joint-speed": ("joint_speed.py", SUITE),
+    "joint-speed": ("joint_speed.py --plain", SUITE),
     "joint-mock": ("joint_mock.py",),
-    "joint-posteriors": ("joint_posteriors.py", SUITE),
+    "joint-posteriors": ("joint_posteriors.py --every 3", SUITE),
+    "joint-noisy": ("joint_posteriors.py --inner --noise 1 --only posteriors", SUITE),
+    "xgap": ("xgap.py SCRATCH/xgap.csv --infer SCRATCH/xgap", SUITE, REFERENCES),
     "extraction": ("extraction.py", SUITE, disk(2)),
     "active-speed": ("active_learning.py speed",),
     "active-accuracy": ("active_learning.py accuracy",),
@@ -69,6 +71,8 @@ BENCHMARKS = {
     "maps-mock-speed": ("maps_mock.py speed",),
     "maps-mock-realism": ("maps_mock.py realism", REFERENCES),
     "maps-judge": ("maps_judge.py mock SCRATCH; maps_judge.py train SCRATCH; maps_judge.py compare SCRATCH",),
+    "gan-speed": ("gan_speed.py", peer("torch")),
+    "gan-quality": ("gan_quality.py SCRATCH",),  # Long: it trains a generator.
 }
 
 

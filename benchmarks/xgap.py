@@ -7,9 +7,12 @@ from pathlib import Path
 import numpy as np
 from astropy.table import Table
 
+from cluster_infer.cli import app
+
 # The column of each profile's log10 median; its 16th and 84th percentiles follow. Pressure is their product.
 PROFILES = {"electron_density": (7, "cm-3"), "temperature": (10, "keV")}
 COLUMNS = ("log_mass", "n_halos", "profile", "radius", "radius_unit", "value", "error", "unit")
+OPTIONS = "--statistic median --mass m500c --mass-width 0.3 --assumed-h 0.7"
 
 
 def xgap_table(path):
@@ -31,5 +34,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("table", help="the CSV file to write")
     parser.add_argument("--published", default=published, help="the path of XGAP_median_profiles.dat")
+    parser.add_argument("--infer", metavar="FOLDER", help="also run the command, with its results here")
     options = parser.parse_args()
     xgap_table(options.published).write(options.table, format="ascii.csv", overwrite=True)
+    if options.infer:
+        app(["infer", options.table, *OPTIONS.split(), "--out", options.infer])

@@ -65,23 +65,8 @@ def _write_bins(path: Path, model: Model, samples: Samples) -> None:
         for x, reasons in zip(forward.observations, forward.reasons, strict=True)
         for *row, reason in zip(x.profile, x.radius, x.radius_unit, x.value, reasons, strict=True)
     ]
-    write_csv(
-        path,
-        [
-            "stack",
-            "profile",
-            "radius",
-            "radius_unit",
-            "value",
-            "error",
-            "median",
-            "low",
-            "high",
-            "pull",
-            "status",
-        ],
-        rows,
-    )
+    header = "stack profile radius radius_unit value error median low high pull status"
+    write_csv(path, header.split(), rows)
 
 
 def save_inference(out: str | Path, model: Model, samples: Samples) -> None:

@@ -18,6 +18,7 @@ KINDS = {
     "paper_emulator": (ci, "Emulator"),
     "network": (ci, "Network"),
     "posterior": (ci, "Posterior"),
+    "samples": (ci, "Samples"),
     "regressor": (gan, "Regressor"),
     "scaling": (gan, "Scaling"),
 }
@@ -78,6 +79,15 @@ def test_the_network_and_the_posterior(recorded):
     np.testing.assert_allclose(posterior.std, std, rtol=1e-3)
     np.testing.assert_array_equal(posterior.flagged, recorded["flagged"])
     np.testing.assert_allclose(ci.quantiles(load("posterior")), recorded["quantiles"], rtol=1e-5)
+
+
+def test_the_samples():
+    samples = load("samples")
+    assert samples.table.shape == (100, 27)
+    np.testing.assert_allclose(samples.quantiles()[:, 0], [0.2036, 0.3281, 0.4146], atol=1e-4)
+    assert samples.contraction[0] == pytest.approx(0.24, abs=0.005)
+    assert repr(samples).startswith("Fit test passed: probability 0.81.\nNOT CONVERGED: 100 draws")
+    assert all(x in repr(samples) for x in ("MOCK DATA", "HubbleParam is fixed at 0.7"))
 
 
 def test_the_regressor_and_the_scaling(recorded):

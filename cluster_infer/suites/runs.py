@@ -1,22 +1,21 @@
-"""The text tables that describe a set of simulations: their parameters, and the box that holds them."""
+"""The tables that describe a set of simulations: their parameters, and the box that holds them."""
 
 import os
 import re
-from collections.abc import Callable
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from cluster_infer.common.sheets import Sheet, check_rows, naming, read_sheet
 from cluster_infer.parameters import Prior, check_theta, make_prior
 
 __all__ = ["Runs", "read_prior", "read_runs"]
 
-_MAX_BYTES = 20_000_000
-_KEYS = ("folder", "name", "id", "")
-_FORM = "the first line must name the columns, separated by commas, tabs or spaces"
-_BLANKS = {"", "nan", "na", "n/a", "#n/a", "none", "null", "-", "--"}
-_FLAGS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False, "": False}
+_KEYS = {"folder": "folder", "name": "name", "id": "id", "": "unnamed"}
+_BOX = {name: name for name in ("name", "low", "high", "log", "fiducial")}
+_BOX |= {"parameter": "name", "min": "low", "max": "high"}
+_BOX |= {"paramname": "name", "minval": "low", "maxval": "high", "logflag": "log", "fiducialval": "fiducial"}
+_YES, _NO = ("1", "true", "yes"), ("0", "false", "no", "")
 
 
 class Runs(NamedTuple):
@@ -37,72 +36,26 @@ class Runs(NamedTuple):
     unused: list[str]
 
 
-def _text(value: Any) -> str:
-    """A cell as text, in which 7 and 7.0 are the same, and so are all the ways of leaving it blank."""
-    text = str(value).strip()
-    return "" if text.lower() in _BLANKS else re.sub(r"^(\d+)\.0*$", r"\1", text)
+def _words(sheet: Sheet, name: str) -> list[str]:
+    """A column as text, in which 7, 007 and 7.0 are the same, and so are all the ways of leaving it blank."""
+    cells = np.where(sheet.filled(name), sheet.text(name), "").tolist()
+    return [re.sub(r"^0*(\d+)(\.0*)?$", r"\1", cell) for cell in cells]
 
 
-class _Table:
-    """Columns of text, found by name in any letter case. Errors name the file, the row and the column."""
-
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        from astropy.table import Table
-
-        self.path = Path(path).expanduser()
-        if self.path.stat().st_size > _MAX_BYTES:
-            raise ValueError(f"{path} is larger than the {_MAX_BYTES // 10**6} MB that a table may have")
-        try:
-            table = Table.read(self.path, format="ascii", encoding="utf-8-sig")
-        except (ValueError, IndexError) as error:
-            raise ValueError(f"{path} is not a UTF-8 table with rows of equal length; {_FORM}") from error
-        cells = zip(*(map(_text, column.tolist()) for column in table.columns.values()), strict=True)
-        self.rows = [row for row in cells if any(row)]
-        # astropy takes a header with an unnamed column, such as pandas' index, for a row.
-        names = self.rows.pop(0) if self.rows and table.colnames[0] == "col1" else table.colnames
-        self.unused = {i: x.strip() for i, x in enumerate(names) if x or any(row[i] for row in self.rows)}
-        if not self.rows:
-            raise ValueError(f"{path} has no rows")
-
-    def take(self, *names: str, kind: Callable[[str], Any] = str, optional: bool = False) -> list[Any]:
-        """The first column that has one of the ``names``; an absent optional one is empty throughout."""
-        for name in names:
-            exact = [i for i, header in self.unused.items() if header == name]
-            found = exact or [i for i, header in self.unused.items() if header.lower() == name.lower()]
-            if found:
-                header = self.unused.pop(found[0])
-                return [self._cell(row, found[0], header, kind) for row in range(len(self.rows))]
-        if optional:
-            return [kind("")] * len(self.rows)
-        raise ValueError(
-            f"{self.path} has no column {' or '.join(filter(None, names))} among "
-            f"{str(list(self.unused.values()))[:200]}; {_FORM}"
-        )
-
-    def _cell(self, row: int, column: int, header: str, kind: Callable[[str], Any]) -> Any:
-        try:
-            return kind(self.rows[row][column])
-        except (ValueError, KeyError):
-            cell = repr(self.rows[row][column]) if self.rows[row][column] else "no value"
-            raise ValueError(f"data row {row + 1} of {self.path} has {cell} in the column {header}") from None
-
-    def check_repeats(self, *names: str) -> None:
-        """Raise if a column that was taken is there again; astropy adds _1 to the second one's name."""
-        left = {header.lower().removesuffix("_1") for header in self.unused.values()}
-        if twice := [name for name in names if name.lower() in left]:
-            raise ValueError(f"{self.path} has two columns named {twice[0]}")
-
-    def check_distinct(self, keys: list[str]) -> None:
-        """Raise if two rows have one key."""
-        values, counts = np.unique(keys, return_counts=True)
-        if counts.max() > 1:
-            raise ValueError(f"{self.path} has {counts.max()} rows for {values[counts.argmax()]}")
+def _check_filled(sheet: Sheet, *names: str) -> None:
+    for name in names:
+        if name not in sheet.columns:
+            raise ValueError(f"it has no column {name}")
+        check_rows(~sheet.filled(name), sheet.labels, f"no value in the column {name}")
+    if not len(sheet.labels):
+        raise ValueError("it has no rows")
 
 
-def _filled(text: str) -> str:
-    if not text:
-        raise ValueError
-    return text
+def _distinct(keys: list[str]) -> list[str]:
+    values, counts = np.unique(keys, return_counts=True)
+    if counts.max() > 1:
+        raise ValueError(f"it has {counts.max()} rows for {values[counts.argmax()]}")
+    return keys
 
 
 def read_prior(path: str | os.PathLike[str]) -> Prior:
@@ -110,42 +63,39 @@ def read_prior(path: str | os.PathLike[str]) -> Prior:
 
     CAMELS' names for them are read too: ParamName, MinVal, MaxVal, LogFlag and FiducialVal.
     """
-    table = _Table(path)
-    names = table.take("name", "parameter", "ParamName", kind=_filled)
-    low, high = (
-        table.take("low", "min", "MinVal", kind=float),
-        table.take("high", "max", "MaxVal", kind=float),
-    )
-    log = table.take("log", "LogFlag", kind=lambda x: _FLAGS[x.lower()], optional=True)
-    fiducial = table.take("fiducial", "FiducialVal", kind=lambda x: float(x) if x else None, optional=True)
-    table.check_repeats("name", "low", "high", "log", "fiducial")
-    table.check_distinct(names)
-    if misnamed := [header for header in table.unused.values() if header.lower().startswith("log")]:
-        raise ValueError(f"{path} has a column {misnamed[0]}; the one that marks log-sampling is named log")
-    return make_prior(
-        dict(zip(names, zip(low, high, strict=True), strict=True)),
-        log=[name for name, flag in zip(names, log, strict=True) if flag],
-        fiducial={name: value for name, value in zip(names, fiducial, strict=True) if value is not None},
-    )
+    with naming(path):
+        sheet = read_sheet(path, _BOX, needed := ("name", "low", "high"))
+        _check_filled(sheet, *needed)
+        if misnamed := [heading for heading in sheet.others if heading.lower().startswith("log")]:
+            raise ValueError(f"it has a column {misnamed[0]}; the one that marks log-sampling is named log")
+        names, flags = _distinct(sheet.text("name").tolist()), np.char.lower(_words(sheet, "log"))
+        check_rows(~np.isin(flags, _YES + _NO), sheet.labels, "neither yes nor no in the column log")
+        low, high, fiducial = (sheet.numbers(name).tolist() for name in ("low", "high", "fiducial"))
+        return make_prior(
+            dict(zip(names, zip(low, high, strict=True), strict=True)),
+            log=[name for name, flag in zip(names, flags, strict=True) if flag in _YES],
+            fiducial={name: x for name, x in zip(names, fiducial, strict=True) if not np.isnan(x)},
+        )
 
 
 def read_runs(path: str | os.PathLike[str], prior: Prior) -> Runs:
     """Read a parameter table, whose rows must lie in the box. ``docs/simulators.md`` has its columns."""
-    table = _Table(path)
-    keys = [str(int(key)) if key.isdecimal() else key for key in table.take(*_KEYS, kind=_filled)]
-    table.check_distinct(keys)
-    present = {header.lower() for header in table.unused.values()}
-    if absent := [name for name in prior.names if name.lower() not in present]:
-        raise ValueError(
-            f"the first line of {path} has no column for the prior's {absent[0]}; add it, or give your prior"
-        )
-    theta = np.array([table.take(name, kind=float) for name in prior.names]).T
-    for key, row in zip(keys, theta, strict=True):
-        try:
-            check_theta(prior, row)
-        except ValueError as error:
-            raise ValueError(f"in the row for {key} of {path}, {error}") from None
-    seeds = table.take("seed", optional=True)
-    groups = table.take("fof_group", kind=lambda x: int(x) if x else None, optional=True)
-    table.check_repeats(*prior.names, "seed", "fof_group")
-    return Runs(keys, theta, seeds, groups, list(filter(None, table.unused.values())))
+    spellings = _KEYS | {"seed": "seed", "fof_group": "fof_group"}
+    spellings |= {name.lower(): name for name in prior.names} | {name: name for name in prior.names}
+    with naming(path):
+        sheet = read_sheet(path, spellings, (*prior.names, "folder", "name", "id"))
+        if absent := [name for name in prior.names if name not in sheet.columns]:
+            raise ValueError(f"it has no column for the prior's {absent[0]}; add it, or give your prior")
+        key, *spare = [name for name in _KEYS.values() if name in sheet.columns] or ["folder, name or id"]
+        _check_filled(sheet, key, *prior.names)
+        keys, theta = _distinct(_words(sheet, key)), np.column_stack(list(map(sheet.numbers, prior.names)))
+        for own, row in zip(keys, theta, strict=True):
+            try:
+                check_theta(prior, row)
+            except ValueError as error:
+                raise ValueError(f"in the row for {own} of the table, {error}") from None
+        groups = _words(sheet, "fof_group")
+        odd = np.array([bool(x) and not x.isdecimal() for x in groups])
+        check_rows(odd, sheet.labels, "a fof_group that is not a whole number")
+    unused = [name for name in spare if name != "unnamed"] + sheet.others
+    return Runs(keys, theta, _words(sheet, "seed"), [int(x) if x else None for x in groups], unused)

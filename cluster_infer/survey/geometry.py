@@ -171,7 +171,10 @@ def locate(
         Their geometry; and for each stack, why each of its bins is left out, or ``""``.
     """
     if layout.radius_unit != "kpc":
-        raise ValueError(f"use the suite in kpc, not {layout.radius_unit}: scaled radii are found for each h")
+        raise ValueError(
+            f"observed stacks need a suite in kpc at z = 0, not in {layout.radius_unit}: "
+            "scaled radii are found for each h"
+        )
     (first, knots), parts, reasons = _knots(layout), [], []
     for number, observation in enumerate(observations):
         if observation.mass != layout.mass:

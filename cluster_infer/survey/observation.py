@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from cluster_infer.common.sheets import as_floats, check_rows
 from cluster_infer.suites.suite import check_mass
 from cluster_infer.survey.simulate import check_count
 from cluster_infer.survey.survey import Survey
 from cluster_infer.survey.units import SCALED, profile_name, radius_scale
 
-__all__ = ["MAX_BINS", "MAX_STACKS", "Observation", "as_floats", "check_rows", "make_observation", "tidy"]
+__all__ = ["MAX_BINS", "MAX_STACKS", "Observation", "make_observation", "tidy"]
 
 MAX_BINS, MAX_STACKS = 2000, 32
 # An arithmetic stack over a wider bin is only its heaviest members.
@@ -80,18 +81,6 @@ class Observation:
             f"Observation({self.survey.statistic} stack of {self.n_halos:g} at log {self.mass} = "
             f"{self.log_mass:g}; {len(self.value)} bins of {', '.join(np.unique(self.profile))})"
         )
-
-
-def as_floats(values: Any) -> np.ndarray:
-    """A float64 array in which masked entries are NaN."""
-    return np.ma.filled(np.ma.asarray(values, float), np.nan)
-
-
-def check_rows(bad: Any, labels: Sequence[str] | np.ndarray, problem: str) -> None:
-    """Raise if any row is ``bad``, naming the first."""
-    if bad.any():
-        others = f" (as do {bad.sum() - 1} more)" * bool(bad.sum() > 1)
-        raise ValueError(f"{labels[int(bad.argmax())]} has {problem}{others}")
 
 
 def _checked_covariance(covariance: np.ndarray, labels: np.ndarray) -> np.ndarray:

@@ -1,20 +1,49 @@
 """Read observed stacks from a table with one row for each bin."""
 
 import dataclasses
+import re
 from collections.abc import Callable
 from os import PathLike
 from typing import Any
 
 import numpy as np
 
-from cluster_infer.survey.observation import MAX_STACKS, Observation, as_floats, check_rows, tidy
-from cluster_infer.survey.sheets import Sheet, read_matrix, read_sheet
+from cluster_infer.common.sheets import Sheet, as_floats, check_rows, naming, read_matrix, read_sheet
+from cluster_infer.survey.observation import MAX_BINS, MAX_STACKS, Observation, tidy
 from cluster_infer.survey.survey import Survey
 from cluster_infer.survey.units import profile_name, radius_scale, value_scale
 
 __all__ = ["read_observations"]
 
 _AGREE = 0.05  # Errors and a covariance may differ by the rounding of two digits.
+_LOG_SOLAR_MASS = r"dex|log(10)?|m(sun|sol|odot|☉|⊙)|solmass"
+_NEEDED, _SETTINGS = ("profile", "radius", "value"), ("stack", "log_mass", "n_halos", "mass_width")
+_SPELLINGS = {"err": "error", "radii": "radius", "value_unit": "unit", "n_haloes": "n_halos"} | {
+    spelling + end: name
+    for name in (*_NEEDED, "error", "covariance", "unit", "radius_unit", *_SETTINGS)
+    for spelling in (name, name.replace("_", ""))
+    for end in ("", "s")
+}
+
+
+def _read(table: Any) -> Sheet:
+    sheet = read_sheet(table, _SPELLINGS, _NEEDED, f", and at most {MAX_BINS} bins are taken")
+    if absent := [name for name in _NEEDED if name not in sheet.columns]:
+        raise ValueError(
+            f"the column {absent[0]} is missing; there are {', '.join([*sheet.columns, *sheet.others])}"
+        )
+    if odd := [heading for heading in sheet.others if "unit" in heading.lower()]:
+        raise ValueError(f"the column {odd[0]!r} is not understood; units go in unit and radius_unit")
+    mass_unit = sheet.units.get("log_mass", "")
+    if re.sub(_LOG_SOLAR_MASS, "", re.sub(r"[^a-z0-9☉⊙]", "", mass_unit.lower())):
+        raise ValueError(f"the column log_mass must be log10 of Msun, but its unit is {mass_unit}")
+    if not 0 < len(sheet.labels) <= MAX_BINS:
+        raise ValueError(f"it has {len(sheet.labels)} rows, and 1 to {MAX_BINS} are taken")
+    for name, column in sheet.columns.items():
+        if column.ndim != 1 + (name == "covariance"):
+            shape = "a row of the matrix" if name == "covariance" else "one entry"
+            raise ValueError(f"each cell of the column {name} must hold {shape}")
+    return sheet
 
 
 def _convert(
@@ -40,19 +69,25 @@ def _convert(
 
 def _covariance(sheet: Sheet, given: Any, scale: np.ndarray, profile: np.ndarray) -> np.ndarray:
     """Of all rows, in the suite's units."""
-    own_unit = sheet.units.get("error")
-    error = sheet.numbers("error") * (
-        _convert(sheet, "error", "unit", value_scale, profile) if own_unit else scale
-    )
+    error_scale = scale
+    if sheet.units.get("error"):
+        error_scale = np.array(_convert(sheet, "error", "unit", value_scale, profile))
+        unstated = (error_scale != scale) & (not sheet.units["value"])
+        check_rows(unstated, sheet.labels, "a unit for its error but none for its value")
+    error = sheet.numbers("error") * error_scale
     if "covariance" in sheet.columns:
         if given is not None:
             raise ValueError("it has a covariance column, and another covariance was given")
         given = sheet.columns["covariance"]
+    if squared := sheet.units.get("covariance") or str(getattr(given, "unit", None) or ""):
+        scale = np.array([value_scale(name, squared, 0.5) for name in profile])
     if given is None:
         if "error" not in sheet.columns:
             raise ValueError("the column error is missing, and there is no covariance")
         return np.diag(error * abs(error))
-    matrix = read_matrix(given) if isinstance(given, str | PathLike) else as_floats(given)
+    matrix = (
+        read_matrix(given) if isinstance(given, str | PathLike) else as_floats(getattr(given, "value", given))
+    )
     if matrix.shape != (len(scale),) * 2:
         raise ValueError(
             f"the covariance must be {len(scale)} by {len(scale)}, one for each row; got {matrix.shape}"
@@ -152,14 +187,9 @@ def read_observations(
     """
     if not isinstance(survey, Survey):
         raise TypeError(f"expected a Survey, such as Survey('geometric'), got {survey!r}")
-    try:
-        sheet = read_sheet(table)
+    with naming(table):
+        sheet = _read(table)
         unknown_width &= "mass_width" not in sheet.columns
         return _stacks(
             sheet, survey, log_mass, n_halos, covariance, mass=mass, h=h, unknown_width=unknown_width
         )
-    except FileNotFoundError:
-        raise
-    except (ValueError, OSError) as error:
-        name = table if isinstance(table, str | PathLike) else "the table"
-        raise ValueError(f"{name}: {' '.join(str(error).split())}") from error

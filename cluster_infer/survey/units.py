@@ -5,6 +5,8 @@ import warnings
 from functools import cache
 from typing import Any
 
+from cluster_infer.common.sheets import BLANK
+
 __all__ = ["SCALED", "UNITS", "profile_name", "radius_scale", "value_scale"]
 
 SCALED = ("r200c", "r500c")
@@ -22,7 +24,6 @@ _SYMBOLS = {x.lower(): x for x in ("Mpc", "Gpc", "keV", "eV", "K", "MK", "W", "J
 _SYMBOLS |= {"kelvin": "K", "ergs": "erg", "sec": "s", "cc": "cm3"}
 _SYMBOLS |= dict.fromkeys(("solar", "zsol", "zsolar", "z_sun", "z_sol", "z_solar", "z_odot"), "Zsun")
 _TYPED = str.maketrans("⁻⁰¹²³⁴⁵⁶⁷⁸⁹−·×", "-0123456789-  ", "{}$\\")
-_NO_UNIT = ("", "-", "--", "none", "nan", "n/a", "na")
 
 
 def profile_name(text: str) -> str:
@@ -52,7 +53,7 @@ def _solar() -> Any:
 def radius_scale(text: str) -> tuple[str, float]:
     """The kind of a radius unit (kpc, kpc/h, r200c or r500c), and the factor that converts to it."""
     word = re.sub(r"[\s_{},^*()]", "", text.lower().translate(_TYPED))
-    if word in (*_NO_UNIT, "kpc"):
+    if word in (*BLANK, "kpc"):
         return "kpc", 1.0
     if scaled := re.fullmatch(r"(?:r/)?r([25]00)(?:c|crit)?", word):
         return f"r{scaled[1]}c", 1.0
@@ -66,11 +67,11 @@ def radius_scale(text: str) -> tuple[str, float]:
 
 
 @cache
-def value_scale(profile: str, text: str) -> float:
-    """The factor from a stated unit to the suite's."""
+def value_scale(profile: str, text: str, power: float = 1) -> float:
+    """The factor from a stated unit, raised to that ``power``, to the suite's."""
     from astropy import units
 
-    if text.strip().lower() in _NO_UNIT:
+    if text.strip().lower() in BLANK:
         return 1.0
     if profile not in UNITS:
         raise ValueError(
@@ -79,7 +80,7 @@ def value_scale(profile: str, text: str) -> float:
     try:
         unit, kelvin = _parse(text), units.temperature_energy() if profile == "temperature" else []
         if isinstance(unit, units.UnitBase) and not re.search("%|percent", text):  # Not dex, nor relative.
-            return float(unit.to(_parse(UNITS[profile]), equivalencies=kelvin))
+            return float((unit**power).to(_parse(UNITS[profile]), equivalencies=kelvin))
     except ValueError:
         pass
     raise ValueError(

@@ -9,13 +9,11 @@ from hypothesis import strategies as st
 
 import cluster_infer as ci
 from cluster_infer.common.devices import float64_on_cpu
-from cluster_infer.emulator.active import propose_pairs, write_proposal
 from cluster_infer.emulator.components import solve_components
 from cluster_infer.emulator.kernel import ProfileKernel, emulator_inputs, find_pairs, paired_noise
 from cluster_infer.emulator.model import Emulator, Scatter
 from cluster_infer.emulator.robust import standardise
 from cluster_infer.emulator.shared import pack_group
-from cluster_infer.suites.mock import mock_pairs
 from cluster_infer.suites.runs import read_runs
 
 KEY = jax.random.key(0)
@@ -60,7 +58,7 @@ def known():
 
 def test_picks_and_variances_equal_refactorising_with_tinygp(known):
     (emulator, part), candidates, targets = known, draw(2, 24), draw(3, 40)
-    proposal = propose_pairs(KEY, emulator, 5, candidates=candidates, targets=targets)
+    proposal = ci.propose_pairs(KEY, emulator, 5, candidates=candidates, targets=targets)
     pairs, at = with_surrogates(*candidates), emulator_inputs(PRIOR, *targets)
 
     @jax.jit
@@ -96,7 +94,7 @@ def test_picks_and_variances_equal_refactorising_with_tinygp(known):
 def test_picks_ignore_the_order_of_candidates_and_never_raise_the_variance(known, seed):
     candidates, order = draw(seed, 24), np.random.default_rng(seed).permutation(24)
     first, second = (
-        propose_pairs(KEY, known[0], 5, candidates=tuple(x[rows] for x in candidates), targets=40)
+        ci.propose_pairs(KEY, known[0], 5, candidates=tuple(x[rows] for x in candidates), targets=40)
         for rows in (slice(None), order)
     )
     assert first.picks.tolist() == order[second.picks].tolist()
@@ -107,7 +105,7 @@ def test_picks_ignore_the_order_of_candidates_and_never_raise_the_variance(known
 
 def test_a_proposal_for_the_mock(mock, emulator, points, tmp_path):
     targets = points[0][:64], points[1][:64]
-    proposal = propose_pairs(KEY, emulator, 4, candidates=50, targets=targets, mass_range=(14, 14.5))
+    proposal = ci.propose_pairs(KEY, emulator, 4, candidates=50, targets=targets, mass_range=(14, 14.5))
     exact = dataclasses.replace(emulator.errors, excess=0 * emulator.errors.excess)
     error = np.hstack(list(ci.predict(dataclasses.replace(emulator, errors=exact), *targets).error.values()))
     np.testing.assert_allclose(
@@ -117,7 +115,7 @@ def test_a_proposal_for_the_mock(mock, emulator, points, tmp_path):
     offsets = ci.to_unit(mock.prior, proposal.surrogate)[:, None] - ci.to_unit(mock.prior, mock.theta[200:])
     assert np.abs(offsets).max(-1).min(-1).max() < 1e-6
 
-    write_proposal(tmp_path / "next.csv", proposal, first_id=1_000_000)
+    ci.write_proposal(tmp_path / "next.csv", proposal, first_id=1_000_000)
     runs = read_runs(tmp_path / "next.csv", mock.prior)
     assert (runs.keys[-1], runs.seeds[1:4]) == ("1000007", ["pair1000000", "pair1000002", "pair1000002"])
     np.testing.assert_allclose([runs.theta[::2], runs.theta[1::2]], proposal[:2], rtol=1e-5)
@@ -126,7 +124,7 @@ def test_a_proposal_for_the_mock(mock, emulator, points, tmp_path):
 def test_mock_pairs_share_their_scatter(points):
     theta, log_mass = points
     moved = np.roll(theta, 1, axis=0)
-    haloes = mock_pairs(theta, moved, log_mass, seed=0)["temperature"].reshape(2, 300, 30)
+    haloes = ci.mock_pairs(theta, moved, log_mass, seed=0)["temperature"].reshape(2, 300, 30)
     residuals = np.log(haloes / ci.mock_mean([theta, moved], [log_mass] * 2)["temperature"])
     assert 0.85 < np.corrcoef(residuals.reshape(2, -1))[0, 1] < 0.95
 
@@ -145,11 +143,11 @@ def test_mock_pairs_share_their_scatter(points):
 )
 def test_bad_requests(known, options, message):
     with pytest.raises(ValueError, match=message):
-        propose_pairs(KEY, known[0], **{"count": 1} | options)
+        ci.propose_pairs(KEY, known[0], **{"count": 1} | options)
 
 
 def test_emulators_that_cannot_propose(known):
     with pytest.raises(ValueError, match="paper recipe"):
-        propose_pairs(KEY, dataclasses.replace(known[0], errors=None), 1)
+        ci.propose_pairs(KEY, dataclasses.replace(known[0], errors=None), 1)
     with pytest.raises(ValueError, match="islands="):
-        propose_pairs(KEY, dataclasses.replace(known[0], inputs=known[0].inputs[::2]), 1)
+        ci.propose_pairs(KEY, dataclasses.replace(known[0], inputs=known[0].inputs[::2]), 1)

@@ -12,14 +12,10 @@ from scipy.integrate import quad
 from typer.testing import CliRunner
 
 import cluster_infer as ci
-from cluster_infer.common.commands import make_app
-from cluster_infer.extract_command import extract
+from cluster_infer.cli import app
 from cluster_infer.suites import arepo
 from cluster_infer.suites import extract as extraction
-from cluster_infer.suites.extract import extract_suite
-from cluster_infer.suites.runs import read_prior, read_runs
-from cluster_infer.suites.shells import Shells, gas_profiles
-from cluster_infer.suites.xray import load_cooling, xray_brightness
+from cluster_infer.suites.runs import read_runs
 
 PRIOR = ci.make_prior({"HubbleParam": (0.4, 0.9), "wind": (0.1, 10)}, log=["wind"])
 BOX, CORNER = 50_000.0, (49_990.0, 20.0, 25_000.0)
@@ -117,7 +113,7 @@ def run(tmp_path, emissivity):
 
     def call(simulations=tmp_path / "sims", out=tmp_path / "suite.h5", **options):
         options = {"prior": PRIOR, "emissivity": emissivity} | options
-        return extract_suite(simulations, tmp_path / "runs.csv", out, **options)
+        return ci.extract_suite(simulations, tmp_path / "runs.csv", out, **options)
 
     return call
 
@@ -176,14 +172,14 @@ def test_a_later_epoch_is_in_physical_units_and_only_on_request(run, tmp_path, e
 @given(st.tuples(*[st.floats(0, BOX)] * 3), st.integers(1, 3))
 def test_profiles_ignore_the_centre_and_the_chunks(tmp_path_factory, expected, centre, chunks):
     folder = write_snapshot(tmp_path_factory.mktemp("snap"), gas_cells(centre=centre), chunks)
-    np.testing.assert_allclose(gas_profiles(folder, centre), list(expected.values())[:3], rtol=1e-3)
+    np.testing.assert_allclose(ci.gas_profiles(folder, centre), list(expected.values())[:3], rtol=1e-3)
 
 
 def test_a_chunk_of_many_blocks_in_other_units(tmp_path, expected):
     cells = gas_cells(per_shell=arepo.BLOCK // 20)
     cells["Coordinates"], cells["Masses"] = cells["Coordinates"] / 1000, (cells["Masses"] * 10).astype(">f4")
     header = {"UnitLength_in_cm": 1000 * KPC, "UnitMass_in_g": 1.989e42, "BoxSize": BOX / 1000}
-    gas = gas_profiles(write_snapshot(tmp_path, cells, header=header), np.divide(CORNER, 1000))
+    gas = ci.gas_profiles(write_snapshot(tmp_path, cells, header=header), np.divide(CORNER, 1000))
     np.testing.assert_allclose(gas, list(expected.values())[:3], rtol=1e-3)
     assert max(len(block["Masses"]) for block in arepo.read_gas(arepo.open_snapshot(tmp_path))) == arepo.BLOCK
 
@@ -192,7 +188,7 @@ def test_star_forming_cells_count_for_all_but_density(tmp_path, expected):
     cells = {name: np.concatenate([values] * 2) for name, values in gas_cells().items()}
     half = len(cells["Masses"]) // 2
     cells["StarFormationRate"][half:], cells["GFM_Metallicity"][half:] = 1, 0
-    gas = gas_profiles(write_snapshot(tmp_path, cells), CORNER, solar_metallicity=0.0254)
+    gas = ci.gas_profiles(write_snapshot(tmp_path, cells), CORNER, solar_metallicity=0.0254)
     np.testing.assert_allclose(gas.gas_density, expected["gas_density"], rtol=1e-3)
     np.testing.assert_allclose(gas.metallicity, expected["metallicity"] / 4, rtol=1e-3)
 
@@ -227,7 +223,7 @@ def test_a_killed_run_keeps_its_haloes(run, tmp_path, monkeypatch):
     np.testing.assert_allclose(run().suite.profiles["gas_density"], first * [[1], [2]], rtol=1e-6)
     assert measured[3:] == ["zoom_10"]
     np.testing.assert_allclose(
-        run(shells=Shells(10, 100, 10)).suite.profiles["gas_density"][0], first[0, :10]
+        run(shells=ci.Shells(10, 100, 10)).suite.profiles["gas_density"][0], first[0, :10]
     )
 
 
@@ -269,9 +265,9 @@ def test_bad_requests(run, tmp_path):
     with pytest.raises(ValueError, match="exists and is not a suite"):
         run(out=tmp_path / "sims/zoom_2/snapdir_090/snap_090.0.hdf5")
     with pytest.raises(ValueError, match="beyond half the box"):
-        run(shells=Shells(10, 60_000))
+        run(shells=ci.Shells(10, 60_000))
     with pytest.raises(ValueError, match="inner < outer"):
-        Shells(100, 10)
+        ci.Shells(100, 10)
     with pytest.raises(ValueError, match="no column for the prior's Omega0"):
         run(prior=None)
     write_run(tmp_path / "sims/other_2")
@@ -300,10 +296,12 @@ def test_from_the_command_to_an_emulator(tmp_path, emissivity):
         write_catalogue(tmp_path / f"fof/run{number}/groups_090")
     (tmp_path / "runs.txt").write_text("#Name wind\n" + "".join(f"run{i} {x}\n" for i, x in enumerate(winds)))
     (tmp_path / "prior.csv").write_text("name,low,high,log\nwind,0.1,10,yes\n")
-    app = make_app("Test.")
-    app.command()(extract)
     paths = {"parameters": "runs.txt", "prior": "prior.csv", "out": "new/suite.h5", "emissivity": emissivity}
-    arguments = [str(tmp_path / "sims"), *(f"--{name}={tmp_path / path}" for name, path in paths.items())]
+    arguments = [
+        "extract",
+        str(tmp_path / "sims"),
+        *(f"--{name}={tmp_path / x}" for name, x in paths.items()),
+    ]
     result = CliRunner().invoke(app, arguments)
     assert result.exit_code == 1
     assert "12 of 12 simulations failed" in result.output
@@ -320,6 +318,7 @@ def test_from_the_command_to_an_emulator(tmp_path, emissivity):
     [
         "id,HubbleParam,wind,seed\n1,0.6,2,9\n2,0.7,3,9\n3,0.8,4,\n",
         "\ufeff# Runs\r\nSEED, Wind ,hubbleparam,ID\r\n9.0,2,0.6,001\r\n\r\n9,3,.7,2\r\n,4,0.8,3\r\n,,,\r\n",
+        "Our runs;;;\nid;HubbleParam;wind;seed\n1;0.6;2;9\n2;0.7;3;9\n3;0.8;4;\n",
         ",HubbleParam,wind,seed\n1,0.6,2,9\n2,0.7,3,9\n3,0.8,4,nan\n",
         'id\tHubbleParam\twind\tseed\n1\t0.6\t2e0\t9\n2\t0.7\t3\t9\n3\t0.8\t4\t""\n',
     ],
@@ -335,11 +334,12 @@ def test_parameter_tables_as_people_save_them(tmp_path, text):
     ("text", "message"),
     [
         ("id,HubbleParam,wind\n1,0.6,2\n1,0.7,3\n", "2 rows for 1"),
-        ("id,HubbleParam,wind\n1,0.6,2\n2,,3\n", "row 2 .* no value in the column HubbleParam"),
+        ("id,HubbleParam,wind\n1,0.6,2\n2,,3\n", "runs.csv: line 3 has no value in the column HubbleParam"),
         ("id,HubbleParam,wind\n1,0.6,2\n2,67,3\n", "row for 2 .* HubbleParam = 67"),
-        ("id,HubbleParam,wind,wind\n1,0.6,2,3\n", "two columns named wind"),
+        ("id,HubbleParam,wind,wind\n1,0.6,2,3\n", "column wind appears twice"),
         ("HubbleParam,wind\n0.6,2\n", "no column folder"),
-        ("id;HubbleParam;wind\n1;0.6;2\n", "separated by commas"),
+        ("id;HubbleParam;wind\n1;0,6;2\n", "line 2 has '0,6' in the column HubbleParam"),
+        ("id,HubbleParam,wind,fof_group\n1,0.6,2,-1\n", "line 2 has a fof_group that is not"),
         ("id,HubbleParam,wind\n", "no rows"),
     ],
 )
@@ -350,7 +350,7 @@ def test_bad_parameter_tables(tmp_path, text, message):
 
 
 def test_the_published_tables_are_read_as_they_are(zoomgz, zoomgz_folder):
-    assert read_prior(zoomgz_folder / "GZ28_param_minmax.csv") == zoomgz.prior
+    assert ci.read_prior(zoomgz_folder / "GZ28_param_minmax.csv") == zoomgz.prior
     runs = read_runs(zoomgz_folder / "GZ28_params.csv", ci.mock_suite(1, 1).prior)
     np.testing.assert_allclose(runs.theta[zoomgz.ids], zoomgz.theta)
     assert (runs.keys[767], len(set(runs.seeds)), runs.unused) == ("767", 384, ["Mass", "Surrogate"])
@@ -358,7 +358,9 @@ def test_the_published_tables_are_read_as_they_are(zoomgz, zoomgz_folder):
 
 def test_xray_reproduces_the_published_table(zoomgz):
     gas = (zoomgz.profiles[name] for name in ("gas_density", "temperature", "metallicity"))
-    ratios = xray_brightness(zoomgz.radii["temperature"], *gas, load_cooling()) / zoomgz.profiles["xray"]
+    ratios = (
+        ci.xray_brightness(zoomgz.radii["temperature"], *gas, ci.load_cooling()) / zoomgz.profiles["xray"]
+    )
     assert np.abs(np.log10(np.nanquantile(ratios, [0.16, 0.84]))).max() < 0.006
 
 
@@ -369,15 +371,15 @@ def test_the_pinned_hash_admits_the_real_emissivities(zoomgz_folder, tmp_path, m
     monkeypatch.setenv("CLUSTER_INFER_DATA", str(tmp_path))
     monkeypatch.setattr("pooch.os_cache", lambda name: tmp_path)
     monkeypatch.setattr("pooch.core.stream_download", lambda *_, **__: pytest.fail("the hash differs"))
-    assert load_cooling().values.shape == (101, 21)
+    assert ci.load_cooling().values.shape == (101, 21)
 
 
 def test_real_arepo_output(real_data):
-    path, shells = real_data / "arepo/galaxy_interaction.hdf5", Shells(5, 400, 8)
+    path, shells = real_data / "arepo/galaxy_interaction.hdf5", ci.Shells(5, 400, 8)
     with h5py.File(path) as file:
         cells = {name: field[:].astype(float) for name, field in file["PartType0"].items()}
         centre = file["PartType5/Coordinates"][0]
-    gas, h, box = gas_profiles(path, centre, shells), 0.6774, 649.201
+    gas, h, box = ci.gas_profiles(path, centre, shells), 0.6774, 649.201
     r = np.linalg.norm((cells["Coordinates"] - centre + box / 2) % box - box / 2, axis=1) / h
     mu, grams = 4 / (1 + 3 * 0.76 + 4 * 0.76 * cells["ElectronAbundance"]), cells["Masses"] * 1.989e43 / h
     kev = 2 / 3 * cells["InternalEnergy"] * 1e10 * mu * PROTON / KEV

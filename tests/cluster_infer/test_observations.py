@@ -60,6 +60,7 @@ def test_how_a_table_was_saved_changes_nothing(
         "\n".join(f"{i or ''},{line},note" for i, line in enumerate((HEADER, *ROWS))),
         "\n".join([ROWS[0], HEADER, ROWS[1] + "  # The outskirts", HEADER, *ROWS[2:]]),
         CLEAN.replace("xray", "X-ray").replace("-1e", "−1D").replace(",,", ",#N/A,--"),
+        "\n".join([f"{HEADER},note", *(f'{row},"group # 5, 3"" away"  # Seen twice' for row in ROWS)]),
         "# Café\n".encode("cp1252") + CLEAN.encode(),
     ],
 )
@@ -115,6 +116,23 @@ def test_units(read, profile, unit, factor, radius_unit, radius):
         )
 
 
+def test_a_unit_in_a_heading_among_spaces(read):
+    (stack,) = read(
+        "profile value (eV)  error [1e3 eV] radius [Mpc] log_mass [M_sun]\ntemperature 2000 0.5 0.1 14"
+    )
+    np.testing.assert_allclose([*stack.value, *stack.covariance[0], *stack.radius], [2, 0.25, 100])
+
+
+def test_a_covariance_with_its_own_unit():
+    table = Table({"profile": ["temperature"] * 2, "radius": [50, 90], "value": [2, 3] * units.keV})
+    matrix = np.array([[4, 1], [1, 9]])
+    (given,) = ci.read_observations(table, SURVEY, 14, 10, covariance=1e6 * matrix * units.eV**2)
+    table["covariance"] = matrix * (units.K / 8.617333e-8) ** 2
+    table["covariance"] = table["covariance"].to("K2")
+    for stack in (given, *ci.read_observations(table, SURVEY, 14, 10)):
+        np.testing.assert_allclose(stack.covariance, matrix, rtol=1e-6)
+
+
 @pytest.mark.parametrize("suffix", ["txt", "npy", "fits"])
 def test_a_covariance_file_follows_the_rows(read, tmp_path, suffix):
     path, matrix = tmp_path / f"covariance.{suffix}", np.array([[4.0, -1], [-1, 1]])
@@ -154,6 +172,8 @@ def test_several_stacks(read):
         (HEADER, {}, "0 rows"),
         (f"{HEADER},unit\nxray,1,1,1,keV", {}, "line 2: the unit 'keV' does not convert"),
         (f"{HEADER},unit\ntemperature,1,1,1,dex(keV)", {}, "does not convert"),
+        (f"{HEADER} [K]\ntemperature,1,1,1", {}, "line 2 has a unit for its error but none for its value"),
+        (f'{HEADER},note\nxray,1,1,1,"open\nxray,2,1,1,', {}, "quotation mark is not closed in line 2"),
         (f"{HEADER} (%)\ncompton_y,1,1,1", {}, "does not convert"),
         (f"{HEADER},unit\ntemperature,1,1,1,K\ntemperature,2,1,1,", {}, "line 3 has a blank unit"),
         (f"{HEADER},radius_unit\nxray,1,1,1,Mpc\ntemperature,2,1,1,", {}, "line 3 has a blank radius_unit"),
@@ -162,6 +182,7 @@ def test_several_stacks(read):
         (f"{HEADER},radius_unit\nxray,1,1,1,Mpc\nxray,2,1,1,r500c", {}, "radii of xray mix"),
         ("profile,radius [Mpc],value,error,radius_unit\nxray,1,1,1,kpc", {}, "column radius is in Mpc"),
         (f"{HEADER},log_mass\nxray,1,1,1,13", {}, "line 2 has a log_mass other than the 14"),
+        (f"{HEADER},log_mass [Msun/h]\nxray,1,1,1,14", {}, "log_mass must be log10 of Msun"),
         (CLEAN, {"log_mass": None}, "log_mass is not known"),
         (CLEAN, {"log_mass": 1e14}, "give log10"),
         (CLEAN, {"h": 70}, "h is H0"),
