@@ -4,7 +4,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from gan.networks.layers import average_blocks, fold_blocks, unfold_blocks, wrap
+from gan.networks.layers import average_blocks, fold_blocks, unfold_blocks
 from gan.networks.parts import Judgement, Network, doublings, leaky, per_map, with_one
 
 __all__ = ["Discriminator"]
@@ -14,11 +14,17 @@ _HIDDEN, _DECODED = 128, 32
 _FAINT = 0.1
 
 
+def _arcsinh(x: jax.Array) -> jax.Array:
+    """A CPU vectorises this form, but not ``jnp.arcsinh``."""
+    sign = jnp.where(x < 0, -1, 1).astype(x.dtype)
+    return sign * jnp.log(sign * x + jnp.sqrt(x**2 + 1))
+
+
 def _with_contrast(x: jax.Array) -> jax.Array:
     """Add each pixel's excess over its neighbours, compressed so that peaks do not hide faint ripples."""
-    around = wrap(x)
-    around = around[:, :-2, 1:-1] + around[:, 2:, 1:-1] + around[:, 1:-1, :-2] + around[:, 1:-1, 2:]
-    return jnp.concatenate([x, jnp.arcsinh((x - around / 4) / _FAINT) / 2], -1)
+    planes = jnp.moveaxis(x, -1, 0)
+    around = sum(jnp.roll(planes, side, axis) for side in (1, -1) for axis in (2, 3))
+    return jnp.moveaxis(jnp.concatenate([planes, _arcsinh((planes - around / 4) / _FAINT) / 2]), 0, -1)
 
 
 class Discriminator(Network):

@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gan.networks.layers import average_blocks, fold_blocks, upsample
+from gan.networks.layers import average_blocks, fold_blocks, interpolate, mix_channels
 from gan.networks.parts import Network, doublings, draw_noise, leaky, per_map, with_one
 from gan.networks.web import GRID, KNOTS, adhesion_density, potentials
 
@@ -15,7 +15,6 @@ _LATENT, _STYLE, _LAYERS, _PLANES = 8, 48, 3, 4
 _THICKNESS = np.array([1.3, 1.6, 2.1])
 # A map's brightest source is at most this many e-folds below its background.
 _FAINTEST = 1.0
-_BILINEAR = np.array([[0.75, 0.25], [0.25, 0.75]])[..., None]
 
 
 def _activate(x: jax.Array) -> jax.Array:
@@ -52,9 +51,8 @@ class Generator(Network):
             channels = self.width * min(self.size // n, 3)
             x = self.dense(f"input_{n}", inputs, channels, gain)
             if below is not None:
-                x += upsample(
-                    below, self.kernel(f"up_{n}", (1, 1, below.shape[-1], channels), 0.7), _BILINEAR
-                )
+                kernel = self.kernel(f"up_{n}", (1, 1, below.shape[-1], channels), 0.7)
+                x += interpolate(mix_channels(below, kernel[0, 0]))
             return self.excite(f"gate_{n}", x, means[n // 4]) if n // 4 in means else x
 
         x = None

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gan.networks.layers import periodic_conv
+from gan.networks.layers import mix_channels, periodic_conv
 
 __all__ = ["Judgement", "Network", "doublings", "draw_noise", "draw_weights", "leaky", "per_map", "with_one"]
 
@@ -51,8 +51,7 @@ class Network(nn.Module):
         return self.weight(name, shape, gain / math.sqrt(math.prod(shape[:-1])))
 
     def dense(self, name: str, x: jax.Array, features: int, gain: float = 1.0) -> jax.Array:
-        kernel = self.kernel(name, (x.shape[-1], features), gain)
-        return (x.reshape(-1, x.shape[-1]) @ kernel).reshape(*x.shape[:-1], features)
+        return mix_channels(x, self.kernel(name, (x.shape[-1], features), gain))
 
     def conv(self, name: str, x: jax.Array, features: int, gain: float = 1.0, width: int = 3) -> jax.Array:
         kernel = self.kernel(name, (width, width, x.shape[-1], features), gain)
