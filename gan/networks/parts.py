@@ -68,7 +68,8 @@ class Network(nn.Module):
 
 def draw_weights(rng: np.random.Generator, network: Network, *inputs: Any) -> dict[str, np.ndarray]:
     """Random float32 weights by name."""
-    stds = jax.device_get(jax.jit(network.init)(jax.random.key(0), *inputs)["params"])
+    # Returning the weights alone lets the compiler drop the forward pass.
+    stds = jax.device_get(jax.jit(lambda *args: network.init(*args)["params"])(jax.random.key(0), *inputs))
     return {name: std * rng.standard_normal(std.shape, np.float32) for name, std in stds.items()}
 
 
