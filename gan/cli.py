@@ -1,5 +1,6 @@
 """The ``multifield-gan`` command. It imports the numerical code only to run it, so that help is instant."""
 
+import signal
 from pathlib import Path
 from typing import Annotated
 
@@ -57,6 +58,8 @@ def train(
 
     if distributed:
         jax.distributed.initialize()
+        # JAX now swallows SIGTERM, so one that came while the maps are opened would be lost.
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
     options = {"recipe": recipe, "minutes": minutes, "steps": steps, "width": width, "batch_size": batch_size}
     options |= {"learning_rate": learning_rate, "validate_every": validate_every}
     with running():

@@ -21,7 +21,6 @@ from gan.maps.dataset import (
     check_names,
     iterate_maps,
     parameter_values,
-    prefetch_maps,
     select_maps,
     share_simulations,
     spread_maps,
@@ -29,6 +28,7 @@ from gan.maps.dataset import (
 from gan.maps.scaling import Scaling, fit_scaling, scale_maps
 from gan.maps.symmetries import ORIENTATIONS, as_square, augment_maps, transform_map
 from gan.networks.regressor import RegressorNetwork
+from gan.training.hosts import fetch, on_first, read_batches, replicate, split_batch, using_devices
 
 __all__ = ["Prediction", "Regressor", "predict_parameters", "r_squared", "train_regressor"]
 
@@ -137,13 +137,15 @@ def train_regressor(
 ) -> Regressor:
     """Fit the CNN with the moment loss on randomly rolled, turned and flipped maps.
 
-    Maps stream from disk, and the weights with the best validation loss are kept.
+    Maps stream from disk, each batch is shared among the devices of all processes, and the weights with the
+    best validation loss are kept.
 
     Args:
         train: From :func:`split_maps`, as is ``validation``.
         fields: The input channels; by default all.
         parameters: The targets; by default Omega_m and sigma_8.
         epochs: Passes over ``train``.
+        batch_size: Over all devices together.
         width: Channels of the first stage.
     """
     train = select_maps(train, fields=fields)
@@ -152,7 +154,8 @@ def train_regressor(
     _check_training(train, validation, parameters)
     if min(epochs, batch_size - 1, width) < 1 or not learning_rate > 0:
         raise ValueError("epochs, width and learning_rate must be positive, and batch_size at least 2")
-    scaling, targets = fit_scaling(train), parameter_values(train, parameters).astype(np.float32)
+    scaling = on_first(lambda: fit_scaling(train))
+    targets = parameter_values(train, parameters).astype(np.float32)
     centre, spread = targets.mean(0), targets.std(0)
     targets = (targets - centre) / spread
 
@@ -164,6 +167,7 @@ def train_regressor(
     network = RegressorNetwork(len(parameters), width)
 
     def loss(weights: Any, key: jax.Array, batch: tuple[jax.Array, jax.Array]) -> jax.Array:
+        batch = split_batch(batch, batch_size)
         outputs: Any = network.apply(weights, augment_maps(key, scale_maps(scaling, batch[0])))
         return moment_loss(batch[1], *outputs).sum()
 
@@ -176,17 +180,22 @@ def train_regressor(
     order = (rows for _ in range(epochs) for rows in np.resize(shuffle.permutation(len(train)), shape))
     sample = spread_maps(validation, _VALIDATION_BYTES)
     sample_targets = ((parameter_values(sample, parameters) - centre) / spread).astype(np.float32)
-    state, history = run_epochs(
-        key_steps,
-        jax.jit(build_epoch(loss, validation_loss, optimizer)),
-        jax.jit(lambda key, x: init_training(network.init(key, x), optimizer))(key_weights, train[:1]),
-        ((values, targets[rows]) for rows, values in prefetch_maps(train, order)),
-        jax.device_put((scale_maps(scaling, sample[:]), sample_targets)),
-        total=rounds,
-        progress=progress,
+    held_out = replicate((scale_maps(scaling, sample[:]), sample_targets))
+    state = replicate(
+        jax.jit(lambda key, x: init_training(network.init(key, x), optimizer))(key_weights, sample[:1])
     )
+    with using_devices():
+        state, history = run_epochs(
+            key_steps,
+            jax.jit(build_epoch(loss, validation_loss, optimizer)),
+            state,
+            read_batches(train, targets, order),
+            held_out,
+            total=rounds,
+            progress=progress and jax.process_index() == 0,
+        )
     seen = np.unique(np.concatenate([train.params, validation.params]), axis=0)
-    weights = jax.device_get(state.best_params)
+    weights = fetch(state.best_params)
     return Regressor(
         weights, scaling, centre, spread, seen, history, parameters, train.size, width, train.suite
     )

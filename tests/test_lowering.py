@@ -5,8 +5,9 @@ makes one from a compiled step that only a host-side driver calls.
 """
 
 import ast
+import dataclasses
 import re
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from importlib import import_module
 from pathlib import Path
 
@@ -17,6 +18,8 @@ import pytest
 
 import cluster_infer as ci
 import gan
+from gan.training.setup import first_checkpoint
+from gan.training.step import Game, finished_variables, init_state, train_step
 
 ROOT = Path(__file__).parents[1]
 STORED = ROOT / "tests" / "fixtures" / "format_1"
@@ -145,6 +148,41 @@ def ablate(x):
     ci.ablate(KEY, x.prior, variants, x.table, x.table, {"test": x.table}, TRAINING)
 
 
+@cache
+def gan_start(recipe):
+    """The settings, the maps, the run and the state before a first step."""
+    rng, game = np.random.default_rng(0), Game(recipe, 32, 2, 2)
+    split = gan.split_maps(
+        gan.as_maps(rng.lognormal(size=(6, 32, 32, 2)), ("Mgas", "HI"), rng.random((6, 2)))
+    )
+    run = first_checkpoint(KEY, split, {"conditions": gan.PARAMETERS[:2]}, game)
+    return game, split.train, run, init_state(KEY, run.context, game)
+
+
+def gan_step(recipe, mixed):
+    def case(_):
+        game, train, run, state = gan_start(recipe)
+        step = partial(train_step, game=dataclasses.replace(game, mixed=mixed))
+        return step, KEY, state, (train[:], train.params), run.context, np.float32(1e-3)
+
+    return case
+
+
+def gan_sample(recipe):
+    """From the averaged weights to maps, and back to the conditions."""
+
+    def case(_):
+        game, train, run, state = gan_start(recipe)
+
+        def draw(params):
+            variables = finished_variables(KEY, state.average, train.params, run.context, game)
+            return gan.sample(KEY, dataclasses.replace(run.model, variables=variables), params)
+
+        return with_gradient(draw), np.resize(train.params, (40, 2))  # More than one chunk on a CPU.
+
+    return case
+
+
 # The emulator's algebra, where a TPU's default of bfloat16 products would spoil the result.
 FULL_PRECISION = {
     "emulate": lambda x: (with_gradient(partial(ci.emulate, x.emulator, log_mass=14.0)), x.many),
@@ -190,6 +228,13 @@ CASES = FULL_PRECISION | {
             x.regressor.scaling, x.split.train
         ),
     ),
+    "gan.train, guides": inside("gan.training.guides:_describe", lambda _: gan_start.__wrapped__("default")),
+    "gan.train": gan_step("default", mixed=False),
+    "gan.train, mixed": gan_step("default", mixed=True),
+    "gan.train, paper recipe": gan_step("paper", mixed=False),
+    "gan.train, paper recipe, mixed": gan_step("paper", mixed=True),
+    "gan.sample": gan_sample("default"),
+    "gan.sample, paper recipe": gan_sample("paper"),
     "gan.train_regressor": first_epoch(
         "gan.regression", lambda x: gan.train_regressor(KEY, *x.split[:2], epochs=20, width=2)
     ),
@@ -226,6 +271,15 @@ def test_lowers_without_float64(name, lowered):
 @pytest.mark.parametrize("name", FULL_PRECISION)
 def test_products_ask_for_full_precision(name, lowered):
     assert not inexact_products(lowered(name))
+
+
+@pytest.mark.parametrize("name", ["gan.train", "gan.train, paper recipe"])
+def test_only_a_mixed_step_convolves_in_bfloat16(name, lowered):
+    def types(module):
+        return set(re.findall(r"stablehlo\.convolution.*x(\w+)>", module))
+
+    assert types(lowered(name)) == {"f32"}
+    assert "bf16" in types(lowered(f"{name}, mixed"))
 
 
 def test_the_checks_see_float64_and_default_precision():

@@ -2,7 +2,8 @@
 
 import pickle
 from collections.abc import Callable, Generator, Iterable
-from typing import Any, TypeVar
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, TypeVar, cast
 
 import jax
 import numpy as np
@@ -11,14 +12,28 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from gan.maps.dataset import Maps, prefetch_maps
 
-__all__ = ["fetch", "greatest", "on_first", "read_batches", "replicate", "split_batch"]
+__all__ = ["fetch", "greatest", "on_first", "read_batches", "replicate", "split_batch", "using_devices"]
 
 T = TypeVar("T")
+# Messages are padded to a multiple of this many bytes, because each length needs a compilation.
+_BLOCK = 2**20
+
+
+def _mesh() -> Mesh:
+    """All devices in the order of their processes; or the ``jax.default_device`` of a lone process."""
+    devices, chosen = sorted(jax.devices(), key=lambda device: device.process_index), jax.default_device.value
+    if chosen is not None and jax.process_count() == 1:
+        devices = jax.devices(chosen)[:1] if isinstance(chosen, str) else [chosen]
+    return Mesh(np.array(devices), ("maps",), (AxisType.Auto,))
 
 
 def _sharding(*axes: str | None) -> NamedSharding:
-    devices = sorted(jax.devices(), key=lambda device: device.process_index)
-    return NamedSharding(Mesh(np.array(devices), ("maps",), (AxisType.Auto,)), PartitionSpec(*axes))
+    return NamedSharding(_mesh(), PartitionSpec(*axes))
+
+
+def using_devices() -> AbstractContextManager[Any]:
+    """A block in which ``map_chunks`` shares its chunks among the devices of all processes."""
+    return jax.set_mesh(_mesh()) if _mesh().size > 1 else nullcontext()
 
 
 def replicate(tree: T) -> T:
@@ -28,7 +43,7 @@ def replicate(tree: T) -> T:
 
 def fetch(tree: T) -> T:
     """This process's NumPy copy of replicated values."""
-    return jax.tree.map(lambda x: np.array(x.addressable_data(0)), tree)
+    return jax.tree.map(np.array, tree)
 
 
 def read_batches(maps: Maps, params: np.ndarray, batches: Iterable[np.ndarray]) -> Generator[Any, None, None]:
@@ -36,21 +51,22 @@ def read_batches(maps: Maps, params: np.ndarray, batches: Iterable[np.ndarray]) 
 
     The last axis of ``rows`` is split, and padded to a multiple of the devices; :func:`split_batch` cuts it.
     """
+    mesh = _mesh()
+    mine = [device.process_index == jax.process_index() for device in mesh.devices]
 
     def own(rows: np.ndarray) -> np.ndarray:
-        share = -(-rows.shape[-1] // jax.device_count())
-        owners = np.repeat([device.process_index for device in _sharding().mesh.devices], share)
-        return np.take(rows, np.flatnonzero(owners == jax.process_index()), axis=-1, mode="clip")
+        share = -(-rows.shape[-1] // mesh.size)
+        return np.take(rows, np.flatnonzero(np.repeat(mine, share)), axis=-1, mode="clip")
 
     for rows, values in prefetch_maps(maps, map(own, batches)):
-        sharding = _sharding(*[None] * (rows.ndim - 1), "maps")
+        sharding = NamedSharding(mesh, PartitionSpec(*[None] * (rows.ndim - 1), "maps"))
         yield tuple(jax.make_array_from_process_local_data(sharding, x) for x in (values, params[rows]))
 
 
 def split_batch(batch: T, size: int) -> T:
     """Inside ``jit``: the first ``size`` rows, shared among the devices as evenly as they can be."""
     batch = jax.tree.map(lambda x: x[:size], batch)
-    return jax.lax.with_sharding_constraint(batch, _sharding("maps")) if jax.device_count() > 1 else batch
+    return jax.lax.with_sharding_constraint(batch, _sharding("maps")) if _mesh().size > 1 else batch
 
 
 def greatest(values: list[float]) -> list[float]:
@@ -61,19 +77,25 @@ def greatest(values: list[float]) -> list[float]:
 
 
 def on_first(function: Callable[[], T]) -> T:
-    """Call ``function`` in process 0 alone; every process gets its result, or raises its error."""
+    """Call ``function`` in process 0 alone; every process gets its result, or raises its error.
+
+    The others only wait, so ``function`` must use no device of theirs.
+    """
     if jax.process_count() == 1:
         return function()
-    message = b""
-    if jax.process_index() == 0:
-        try:
-            message = pickle.dumps((function(), None))
-        except Exception as error:
-            message = pickle.dumps((None, error))
+    # The first exchange makes the connections, and times out if a process is late for it.
+    multihost_utils.sync_global_devices("on_first")
+    first, result, failure = jax.process_index() == 0, None, None
+    try:
+        result = function() if first else None
+    except Exception as error:
+        failure = error
     # The pickle only travels between the processes of one job; it is never stored.
-    words = int(multihost_utils.broadcast_one_to_all(np.int32(-(-len(message) // 4))))
-    received = multihost_utils.broadcast_one_to_all(np.frombuffer(message.ljust(4 * words, b"\0"), np.int32))
-    result, failure = pickle.loads(np.asarray(received).tobytes())
+    message = pickle.dumps((result, failure))
+    length = _BLOCK * int(multihost_utils.broadcast_one_to_all(np.int32(-(-len(message) // _BLOCK))))
+    received = multihost_utils.broadcast_one_to_all(np.frombuffer(message.ljust(length, b"\0"), np.int32))
+    if not first:
+        result, failure = pickle.loads(received.tobytes())
     if failure is not None:
         raise failure
-    return result
+    return cast(T, result)

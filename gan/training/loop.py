@@ -136,15 +136,17 @@ def train(
             write_sheet(key_validation, out / "samples.png", best, split.validation, "The best model")
         return best
 
-    with deferring_signals(out is not None) as signals, fraction_bar("Training", show=progress) as show:
+    first = jax.process_index() == 0
+    with deferring_signals(bool(out)) as signals, fraction_bar("Training", show=progress and first) as show:
         run = on_first(begin)
         earlier, step = run.seconds, int(run.state["step"])
         if schedule.done(step, earlier) >= 1 and step in run.model.history.get("step", ()):
             return run.model
         state = replicate(restore_state(init_state(key_start, run.context, game), run.state))
         context, key_data = replicate((run.context, seed))
-        key_steps, saved, waiting = jax.random.wrap_key_data(jnp.asarray(key_data)), clock(), None
-        seconds, stop = greatest([saved, 0])
+        # Every decision rests on values that all processes share: one that paused alone would wait for ever.
+        seconds, stop = greatest([clock(), 0])
+        key_steps, saved, waiting = jax.random.wrap_key_data(jnp.asarray(key_data)), seconds, None
         order = (
             np.random.default_rng([*seed, n]).integers(len(params), size=batch_size)
             for n in itertools.count(step)
@@ -171,8 +173,10 @@ def train(
                 show(done, f"step {step:,}" + ("" if scores is None else f", best score {scores.min():.3f}"))
                 if done >= 1 or stop:
                     break
-    if signals or stop:
-        print(f"Stopped at step {step:,}. Repeat the call to resume from {out}.", file=sys.stderr)
+        (stop,) = greatest([max(signals, default=0)])
+    if stop:
+        if first:
+            print(f"Stopped at step {step:,}. Repeat the call to resume from {out}.", file=sys.stderr)
         raise KeyboardInterrupt if signal.SIGINT in (*signals, stop) else SystemExit(0)
     return run.model
 
