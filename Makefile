@@ -10,7 +10,7 @@ demo: .venv/installed
 	$(BIN)/cluster-infer demo --suite "$(SUITE)" --out "$(OUT)"
 
 test: .venv/installed
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: .venv/installed
 	$(BIN)/ruff check .

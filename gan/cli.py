@@ -55,6 +55,7 @@ def train(
     import jax
 
     from gan.jobs import open_source, train_model
+    from gan.training.memory import reusing_memory
 
     if distributed:
         jax.distributed.initialize()
@@ -62,7 +63,7 @@ def train(
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
     options = {"recipe": recipe, "minutes": minutes, "steps": steps, "width": width, "batch_size": batch_size}
     options |= {"learning_rate": learning_rate, "validate_every": validate_every}
-    with running():
+    with running(), reusing_memory(whole_process=True):
         maps = open_source(source, _names(fields), size, suite, set_name)
         model = train_model(maps, out, seed, _names(conditions), **options)
     if jax.process_index() == 0:

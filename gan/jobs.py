@@ -38,7 +38,9 @@ def open_source(
         return load_maps(source, fields, size=size, suite=suite, set_name=set_name)
     size = size or _MOCK_SIZE
     simulations = min(_MOCK_SIMULATIONS, _MOCK_PIXELS // size**2)
-    return select_maps(mock_maps(jax.random.key(0), simulations, size, progress=True), fields=fields)
+    return select_maps(
+        mock_maps(jax.random.key(0), simulations, size, progress=jax.process_index() == 0), fields=fields
+    )
 
 
 def train_model(maps: Maps, out: Path, seed: int, conditions: Sequence[str], **options: Any) -> Model:

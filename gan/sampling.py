@@ -9,18 +9,24 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from cluster_infer.common.devices import is_traced, map_chunks
+from cluster_infer.common.devices import count_threads, is_traced, map_chunks
 from cluster_infer.common.progress import track
 from cluster_infer.common.sharding import map_devices, spread
 from gan.maps.cmd import write_batches
 from gan.maps.dataset import BOX_SIZE, MAPS_PER_SIMULATION, Maps, as_maps, parameter_values
 from gan.maps.scaling import unscale_maps
+from gan.maps.threads import run_ahead
 from gan.model import NETWORKS, Model, standardise
 
 __all__ = ["draw_like", "iterate_samples", "sample", "write_samples"]
 
-_CPU_PIXELS, _ACCELERATOR_PIXELS, _BATCH_PIXELS = 2**15, 2**21, 2**20
+_CPU_PIXELS, _ACCELERATOR_PIXELS = 2**15, 2**21
 _MEMORY_BYTES = 2**32
+
+
+def _chunk(model: Model) -> int:
+    """The maps that a device makes at once. A CPU is fastest on few, which stay in its cache."""
+    return max(1, (_CPU_PIXELS if jax.default_backend() == "cpu" else _ACCELERATOR_PIXELS) // model.size**2)
 
 
 @spread
@@ -34,10 +40,8 @@ def _sample(key: jax.Array, model: Model, params: jax.Array, first: ArrayLike) -
         inside = ((params >= given.low[None]) & (params <= given.high[None])).all(1)
         return unscale_maps(model.scaling, scaled) * jnp.where(inside, 1, jnp.nan)[:, None, None, None]
 
-    pixels = _CPU_PIXELS if jax.default_backend() == "cpu" else _ACCELERATOR_PIXELS
-    chunk = max(1, pixels // model.size**2)
     numbers = jnp.asarray(first, jnp.uint32) + jnp.arange(len(params), dtype=jnp.uint32)
-    return map_devices(lambda *rows: map_chunks(draw, *rows, size=chunk), numbers, params)
+    return map_devices(lambda *rows: map_chunks(draw, *rows, size=_chunk(model)), numbers, params)
 
 
 def _checked(model: Model, params: ArrayLike) -> jax.Array | np.ndarray:
@@ -79,31 +83,43 @@ def sample(key: jax.Array, model: Model, params: ArrayLike) -> jax.Array:
         return jnp.zeros(shape, jnp.float32)
     if (needed := 4 * np.prod(shape, dtype=float)) > _MEMORY_BYTES:
         raise ValueError(f"these maps take {needed / 1e9:.1f} GB: use write_samples or iterate_samples")
-    return _sample(key, _bare(model), values.reshape(count, len(model.conditions)), 0).reshape(shape)
+    values = values.reshape(count, len(model.conditions))
+    if is_traced((key, model, values, jnp.zeros(()))):  # A new array is traced under any jit.
+        return _sample(key, _bare(model), values, 0).reshape(shape)
+    return jax.device_put(_gather(key, model, np.asarray(values)).reshape(shape))
 
 
 def iterate_samples(key: jax.Array, model: Model, params: ArrayLike) -> Iterator[np.ndarray]:
-    """The maps of :func:`sample` for ``(maps, conditions)`` values, some 12 MB at a time."""
+    """The maps of :func:`sample` for ``(maps, conditions)`` values, a few at a time."""
     values = np.atleast_2d(_checked(model, params))
     if values.ndim != 2:
         raise ValueError(f"params must have one row for each map, got shape {values.shape}")
-    step = max(1, min(len(values), jax.local_device_count() * _BATCH_PIXELS // model.size**2))
-    model = _bare(model)
+    step, model = jax.local_device_count() * _chunk(model), jax.device_put(_bare(model))
 
     def batch(first: int) -> np.ndarray:
+        """Every batch has one shape, so that one compilation serves any number of maps."""
         rows = np.minimum(np.arange(first, first + step), len(values) - 1)
         return np.asarray(_sample(key, model, values[rows], first))[: len(values) - first]
 
-    return map(batch, range(0, len(values), step))
+    # One batch keeps little more than one core busy. Threads share one compilation.
+    if jax.local_device_count() > 1 or jax.default_backend() != "cpu":
+        return map(batch, range(0, len(values), step))
+    return run_ahead(batch, range(0, len(values), step), count_threads())
+
+
+def _gather(key: jax.Array, model: Model, params: np.ndarray) -> np.ndarray:
+    maps, first = np.empty((len(params), model.size, model.size, len(model.fields)), np.float32), 0
+    for batch in iterate_samples(key, model, params):
+        maps[first : first + len(batch)], first = batch, first + len(batch)
+    return maps
 
 
 def draw_like(key: jax.Array, model: Model, real: Maps) -> Maps:
     """One map at the conditions of each real map, or at the nearest that the model knows."""
     params = parameter_values(real, model.conditions).clip(model.conditioning.low, model.conditioning.high)
-    values, first = np.empty((len(real), model.size, model.size, len(model.fields)), np.float32), 0
-    for batch in iterate_samples(key, model, params):
-        values[first : first + len(batch)], first = batch, first + len(batch)
-    return as_maps(values, model.fields, suite=f"{model.suite}GAN", box_size=model.box_size)
+    return as_maps(
+        _gather(key, model, params), model.fields, suite=f"{model.suite}GAN", box_size=model.box_size
+    )
 
 
 def write_samples(

@@ -1,4 +1,5 @@
 import os
+import tempfile
 from pathlib import Path
 
 import jax
@@ -32,7 +33,13 @@ def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="count a skipped test as a failure")
 
 
-def pytest_configure():
+def pytest_configure(config):
+    # Compiling takes most of the time, so workers and subprocesses share what this run has compiled.
+    if not hasattr(config, "workerinput"):
+        folder = tempfile.TemporaryDirectory(prefix="compiled")
+        config.add_cleanup(folder.cleanup)
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = folder.name
+        os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.3"
     # Tests change directory, so relative data folders are fixed first.
     for variable in ("CLUSTER_INFER_DATA", "CLUSTER_INFER_TEST_DATA"):
         if os.environ.get(variable):
@@ -40,8 +47,8 @@ def pytest_configure():
 
 
 def pytest_sessionfinish(session):
-    skipped = session.config.pluginmanager.get_plugin("terminalreporter").stats.get("skipped")
-    if skipped and session.config.getoption("--no-skips"):
+    reporter = session.config.pluginmanager.get_plugin("terminalreporter")
+    if reporter and reporter.stats.get("skipped") and session.config.getoption("--no-skips"):
         session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
 

@@ -1,4 +1,5 @@
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -27,3 +28,8 @@ def test_examples_run(page, tmp_path, monkeypatch, request):
 def test_links_lead_somewhere(page):
     links = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text("utf-8"))
     assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+def test_the_api_reference_is_current():
+    page = runpy.run_path(str(ROOT / "docs" / "make_api.py"))["page"]()
+    assert page == (ROOT / "docs" / "api.md").read_text("utf-8"), "run python docs/make_api.py"

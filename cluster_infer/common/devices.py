@@ -14,7 +14,15 @@ from threadpoolctl import threadpool_limits
 from cluster_infer.common.progress import track
 from cluster_infer.common.sharding import map_devices
 
-__all__ = ["float64_on_cpu", "host_rng", "is_traced", "map_chunks", "map_threads", "share_cores"]
+__all__ = [
+    "count_threads",
+    "float64_on_cpu",
+    "host_rng",
+    "is_traced",
+    "map_chunks",
+    "map_threads",
+    "share_cores",
+]
 
 _MAX_THREADS = 8
 
@@ -44,6 +52,11 @@ def _cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def count_threads() -> int:
+    """How many tasks are worth running side by side."""
+    return min(_cores(), _MAX_THREADS)
+
+
 def share_cores(tasks: int) -> Any:
     """A block in which BLAS leaves cores for parallel ``tasks``; its idle threads would spin on them."""
     return threadpool_limits(max(_cores() // max(min(tasks, _MAX_THREADS), 2), 1), user_api="blas")
@@ -53,7 +66,7 @@ def map_threads(
     function: Callable[[Any], Any], items: Sequence[Any], description: str, *, progress: bool
 ) -> list[Any]:
     """Apply a function that spends its time outside Python to ``items``, several at a time."""
-    pool = ThreadPoolExecutor(min(_cores(), _MAX_THREADS))
+    pool = ThreadPoolExecutor(count_threads())
     try:
         return list(track(pool.map(function, items), description, show=progress, total=len(items)))
     finally:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
+from cluster_infer.common.devices import count_threads
 from cluster_infer.common.progress import track
 from gan.maps.baryons import Recipe, diffuse_fields, draw_galaxies, smooth_matter
 from gan.maps.cmd import FIELDS, write_batches
@@ -28,7 +29,6 @@ _STEPS = 6
 _SMALLEST_SIZE, _LARGEST_SIZE = 4, 2048
 _COARSEST_MESH, _FINEST_MESH = 32, 128
 _MEMORY_BYTES = 2**32
-_MOST_THREADS = 8
 
 
 def latin_hypercube(key: jax.Array, simulations: int) -> np.ndarray:
@@ -70,7 +70,7 @@ def _simulate_each(key: jax.Array, table: np.ndarray, size: int) -> Iterator[np.
         )
 
     yield simulate(0)  # Compiles, once.
-    yield from run_ahead(simulate, range(1, len(table)), min(os.cpu_count() or 1, _MOST_THREADS))
+    yield from run_ahead(simulate, range(1, len(table)), count_threads())
 
 
 def _checked_table(params: ArrayLike) -> np.ndarray:

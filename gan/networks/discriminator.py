@@ -9,7 +9,7 @@ from gan.networks.parts import Judgement, Network, doublings, leaky, per_map, wi
 
 __all__ = ["Discriminator"]
 
-_HIDDEN, _DECODED = 128, 32
+_DECODED = 32
 # In standard deviations of a field: contrasts beyond this are compressed.
 _FAINT = 0.1
 
@@ -74,11 +74,13 @@ class Discriminator(Network):
             coarse = halve(f"small_down_{coarse.shape[1] // 2}", coarse, 2 * self.width)
 
         def layer(name: str, x: jax.Array, gain: float) -> jax.Array:
-            return leaky(self.shift(name, self.dense(name, x, _HIDDEN, gain)))
+            return leaky(self.shift(name, self.dense(name, x, 8 * self.width, gain)))
 
         features = jnp.concatenate(means, -1)
         hidden = layer("whole_in", jnp.concatenate([2 * features, summary / 2], -1), 1.4)
-        whole = self.dense("whole", hidden, _HIDDEN, 1.4) + self.dense("whole_style", style, _HIDDEN, 0.1)
+        whole = self.dense("whole", hidden, 8 * self.width, 1.4) + self.dense(
+            "whole_style", style, 8 * self.width, 0.1
+        )
         guess = conditions
         if conditions.shape[-1]:
             guess = self.dense(

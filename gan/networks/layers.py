@@ -35,8 +35,13 @@ def _take_pixels(x: jax.Array, rows: np.ndarray, columns: np.ndarray) -> jax.Arr
     """Gather wrapped pixels. A CPU copies each one's channels at once, which it does not in a pad."""
     batch, size, _, channels = x.shape
     index = jnp.asarray(rows % size, jnp.int32) * size + jnp.asarray(columns % size, jnp.int32)
-    flat = (jnp.arange(batch, dtype=jnp.int32)[:, None] * size**2 + index.reshape(1, -1)).ravel()
-    pixels = x.reshape(-1, channels).at[flat].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    if jax.device_count() > 1:
+        # With an index for each map, the compiler sees that a device needs only its own maps.
+        each = jnp.broadcast_to(index.reshape(1, -1, 1), (batch, index.size, 1))
+        pixels = jnp.take_along_axis(x.reshape(batch, -1, channels), each, 1, mode="promise_in_bounds")
+    else:
+        flat = (jnp.arange(batch, dtype=jnp.int32)[:, None] * size**2 + index.reshape(1, -1)).ravel()
+        pixels = x.reshape(-1, channels).at[flat].get(mode="promise_in_bounds", wrap_negative_indices=False)
     return pixels.reshape(batch, *index.shape, channels)
 
 

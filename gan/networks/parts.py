@@ -66,10 +66,14 @@ class Network(nn.Module):
         return x * per_map(2 * nn.sigmoid(self.dense(f"{name}_out", hidden, x.shape[-1], 0.1)))
 
 
+def _weight_stds(network: Network, *inputs: Any) -> Any:
+    """Returning the weights alone lets the compiler drop the forward pass."""
+    return network.init(jax.random.key(0), *inputs)["params"]
+
+
 def draw_weights(rng: np.random.Generator, network: Network, *inputs: Any) -> dict[str, np.ndarray]:
     """Random float32 weights by name."""
-    # Returning the weights alone lets the compiler drop the forward pass.
-    stds = jax.device_get(jax.jit(lambda *args: network.init(*args)["params"])(jax.random.key(0), *inputs))
+    stds = jax.device_get(jax.jit(_weight_stds, static_argnums=0)(network, *inputs))
     return {name: std * rng.standard_normal(std.shape, np.float32) for name, std in stds.items()}
 
 

@@ -30,6 +30,7 @@ from gan.training.checkpoints import (
     write_checkpoint,
 )
 from gan.training.hosts import fetch, greatest, on_first, read_batches, replicate
+from gan.training.memory import reusing_memory
 from gan.training.setup import first_checkpoint, identify_run, plan_run
 from gan.training.step import State, finished_variables, init_state, train_step
 from gan.training.validation import build_validation, write_log, write_sheet
@@ -126,18 +127,18 @@ def train(
             )
         if out is not None and validating:
             write_log(out / "log.csv", best)
-            write_sheet(
-                key_validation,
-                out / "samples" / f"step_{step:07}.png",
-                latest,
-                split.validation,
-                f"Step {step:,}",
+            sheets = [out / "samples" / f"step_{step:07}.png"] + [out / "samples.png"] * (
+                best.variables is variables
             )
-            write_sheet(key_validation, out / "samples.png", best, split.validation, "The best model")
+            write_sheet(key_validation, sheets, latest, split.validation, f"Step {step:,}")
         return best
 
     first = jax.process_index() == 0
-    with deferring_signals(bool(out)) as signals, fraction_bar("Training", show=progress and first) as show:
+    with (
+        deferring_signals(bool(out)) as signals,
+        fraction_bar("Training", show=progress and first) as show,
+        reusing_memory(),
+    ):
         run = on_first(begin)
         earlier, step = run.seconds, int(run.state["step"])
         if schedule.done(step, earlier) >= 1 and step in run.model.history.get("step", ()):

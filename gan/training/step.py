@@ -131,6 +131,10 @@ def _hinge(judgement: Judgement, sign: float) -> jax.Array:
     return sum(patches) / len(patches) + _SMALL_HEAD * small + _WHOLE_HEAD * whole
 
 
+def _init_optimiser(game: Game, role: int, weights: Weights) -> optax.OptState:
+    return _optimisers(game, 0.0)[role].init(weights)
+
+
 def init_state(key: jax.Array, context: Context, game: Game) -> State:
     """The state before the first step, as NumPy arrays."""
     rng, (generator, discriminator), dex = host_rng(key), game.networks, context.scaling.std
@@ -144,10 +148,10 @@ def init_state(key: jax.Array, context: Context, game: Game) -> State:
     players = [
         Player(
             own,
-            jax.device_get(jax.jit(optimiser.init)(own)),
+            jax.device_get(jax.jit(_init_optimiser, static_argnums=(0, 1))(game, role, own)),
             {name: np.ones(w.shape[-1], np.float32) for name, w in own.items() if game.paper and w.ndim == 4},
         )
-        for own, optimiser in zip(weights, _optimisers(game, 0.0), strict=True)
+        for role, own in enumerate(weights)
     ]
     errors = {}
     if context.guides is not None:

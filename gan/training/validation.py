@@ -1,5 +1,6 @@
 """Scoring a generator on the validation maps while it trains, and the records that a run leaves."""
 
+import io
 from collections.abc import Callable
 from pathlib import Path
 
@@ -39,14 +40,17 @@ def build_validation(
     return validate
 
 
-def write_sheet(key: jax.Array, path: Path, model: Model, validation: Maps, title: str) -> None:
+def write_sheet(key: jax.Array, paths: list[Path], model: Model, validation: Maps, title: str) -> None:
     """Validation maps beside generated ones at their conditions; the same draws each time."""
     from gan.plots import plot_maps
 
     real = spread_maps(validation, _SHOWN * validation.bytes_per_map)
     figure = plot_maps({"validation": real, "generated": draw_like(key, model, real)}, _SHOWN, title)
-    with atomic_path(path) as scratch:
-        figure.savefig(scratch, dpi=100)
+    image = io.BytesIO()
+    figure.savefig(image, format="png", dpi=100)
+    for path in paths:
+        with atomic_path(path) as scratch:
+            scratch.write_bytes(image.getvalue())
 
 
 def write_log(path: Path, model: Model) -> None:

@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from functools import partial
 
 import jax
 import numpy as np
@@ -10,7 +11,9 @@ import gan
 from gan.networks import layers
 
 
-@pytest.mark.parametrize("convolve", [layers.periodic_conv, layers._convolve], ids=["cpu", "accelerator"])
+@pytest.mark.parametrize(
+    "convolve", [partial(layers.periodic_conv, in_loop=True), layers.periodic_conv], ids=["patches", "plain"]
+)
 @pytest.mark.parametrize(("size", "width", "stride"), [(6, 3, 1), (6, 1, 1), (8, 4, 2), (8, 2, 2), (7, 2, 2)])
 def test_periodic_convolution_matches_scipy(convolve, size, width, stride):
     rng = np.random.default_rng(0)

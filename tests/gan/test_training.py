@@ -1,0 +1,289 @@
+import csv
+import dataclasses
+import os
+import signal
+import subprocess
+import sys
+
+import chex
+import jax
+import numpy as np
+import pytest
+from typer.testing import CliRunner
+
+import gan
+from gan.cli import app
+from gan.training import loop
+
+KEY, AT = jax.random.key(3), np.array([[0.2, 0.7], [0.4, 0.9], [0.3, 0.8]])
+SMALL = {"width": 4, "validate_every": 20}
+
+
+@pytest.fixture(scope="module")
+def few(split):
+    """Few validation maps, and test maps that would raise if they were read."""
+    poisoned = gan.as_maps(np.full((2, 32, 32, 3), np.nan), split.train.fields)
+    return gan.Split(
+        gan.select_maps(split.train, slice(1200)),
+        gan.select_maps(split.validation, slice(None, None, 5)),
+        poisoned,
+    )
+
+
+@pytest.fixture(scope="module")
+def folder(few, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("run")
+    gan.train(KEY, few, steps=300, folder=folder, width=4, validate_every=100)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def model(folder):
+    return gan.load(folder / "model.h5")
+
+
+@pytest.fixture(scope="module")
+def short(few):
+    return gan.train(KEY, few, steps=45, **SMALL)
+
+
+def at_step(monkeypatch, number, action):
+    """Let ``action`` change the batch of one step."""
+    step = loop.train_step
+
+    def hooked(key, state, batch, *rest):
+        return step(key, state, action(batch) if int(state.step) == number else batch, *rest)
+
+    monkeypatch.setattr(loop, "train_step", hooked)
+
+
+def run(*arguments):
+    return CliRunner().invoke(app, list(map(str, arguments)))
+
+
+def test_training_learns_the_fields_and_their_trend(model, short, split):
+    assert model.history["score"].min() < short.history["score"].min() / 2
+    real = split.test[:]
+    made = np.asarray(gan.sample(KEY, model, split.test.params[:, :2]))
+    levels = [np.log10(x).mean((1, 2)) for x in (real, made)]
+    assert (abs(levels[0].mean(0) - levels[1].mean(0)) < 0.3 * model.scaling.std).all()
+    # Mock universes with more matter hold more galaxies and bubbles, and so stronger fields.
+    trends = [np.corrcoef(split.test.params[:, 0], level.T)[0, 1:] for level in levels]
+    assert trends[0][2] > 0.3 and trends[1][2] > 0.3, trends
+
+
+def test_a_run_leaves_its_records(folder, model):
+    rows = list(csv.DictReader((folder / "log.csv").open()))
+    assert [(row["step"], row["suite"]) for row in rows] == [(str(n), "Mock") for n in (100, 200, 300)]
+    assert float(rows[-1]["euler"]) == pytest.approx(model.history["euler"][-1], rel=1e-4)
+    assert float(rows[-1]["duplicates"]) == 0
+    assert len(list((folder / "samples").glob("*.png"))) == 3 and (folder / "samples.png").exists()
+
+
+def test_scaling_comes_from_the_training_maps_alone(model, few):
+    np.testing.assert_allclose(
+        model.scaling.mean, np.log10(few.train[:]).mean((0, 1, 2), dtype=float), rtol=1e-6
+    )
+    np.testing.assert_allclose(model.conditioning.centre, few.train.params[:, :2].mean(0), rtol=1e-6)
+
+
+def test_sigterm_saves_and_the_resumed_run_equals_an_unbroken_one(few, short, tmp_path, monkeypatch):
+    before = signal.getsignal(signal.SIGTERM)
+    at_step(monkeypatch, 26, lambda batch: os.kill(os.getpid(), signal.SIGTERM) or batch)
+    with pytest.raises(SystemExit) as stop:
+        gan.train(KEY, few, steps=45, folder=tmp_path, **SMALL)
+    assert not stop.value.code and signal.getsignal(signal.SIGTERM) == before
+    assert gan.load(tmp_path / "model.h5").history["step"].tolist() == [20]
+    resumed = gan.train(KEY, few, steps=45, folder=tmp_path, **SMALL)
+    chex.assert_trees_all_equal(resumed.variables, short.variables)
+    for name in ("step", "score", "generator_loss"):
+        np.testing.assert_array_equal(resumed.history[name], short.history[name])
+
+
+def test_the_best_validation_is_kept_not_the_last(few, monkeypatch):
+    seen = []
+
+    def validate(model):
+        seen.append(model.variables)
+        return {"score": [3.0, 1.0, 2.0][len(seen) - 1]}
+
+    monkeypatch.setattr(loop, "build_validation", lambda *_: validate)
+    chex.assert_trees_all_equal(gan.train(KEY, few, steps=3, width=4, validate_every=1).variables, seen[1])
+    assert not np.array_equal(seen[1]["params"]["small"], seen[2]["params"]["small"])
+
+
+def test_the_schedule_fits_the_minutes(few, monkeypatch):
+    """On a clock that each step moves by a second."""
+    rates, step = [], loop.train_step
+    monkeypatch.setattr(loop, "train_step", lambda *args: rates.append(args[4]) or step(*args))
+    monkeypatch.setattr(loop, "time", type("Clock", (), {"monotonic": lambda: float(len(rates))}))
+    assert gan.train(KEY, few, minutes=1.5, width=4).history["step"].tolist() == [90]
+    assert rates[-1] < max(rates) / 10
+
+
+def test_a_loss_that_is_not_finite_keeps_the_last_good_state(few, short, tmp_path, monkeypatch):
+    at_step(monkeypatch, 25, lambda batch: (batch[0] * np.nan, batch[1]))
+    with pytest.warns(UserWarning, match="not finite"):
+        kept = gan.train(KEY, few, steps=45, folder=tmp_path, **SMALL)
+    assert kept.history["score"].tolist() == short.history["score"][:1].tolist()
+    assert np.isfinite(gan.sample(KEY, gan.load(tmp_path / "model.h5"), AT)).all()
+    with pytest.raises(FloatingPointError, match="learning rate"):
+        gan.train(KEY, few, steps=45, width=4)
+
+
+def test_another_run_is_never_overwritten(few, folder, model, tmp_path):
+    before = (folder / "checkpoint.h5").read_bytes()
+    with pytest.raises(ValueError, match="width 4, not 8"):
+        gan.train(KEY, few, folder=folder, width=8)
+    with pytest.raises(ValueError, match="with maps"):
+        gan.train(KEY, few._replace(train=gan.select_maps(few.train, slice(600))), folder=folder, width=4)
+    chex.assert_trees_all_equal(
+        gan.train(KEY, few, steps=300, folder=folder, width=4).variables, model.variables
+    )
+    assert (folder / "checkpoint.h5").read_bytes() == before
+    gan.save(tmp_path / "model.h5", model)
+    with pytest.raises(FileExistsError, match="no checkpoint"):
+        gan.train(KEY, few, folder=tmp_path, width=4)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"conditions": ("Omega_b",)}, "Omega_b"),
+        ({"recipe": "best"}, "default or paper"),
+        ({"minutes": 0}, "minutes must be"),
+        ({"steps": -1}, "steps must be"),
+        ({"width": 10_000}, "width must be"),
+    ],
+)
+def test_bad_options_are_named(few, options, message):
+    with pytest.raises(ValueError, match=message):
+        gan.train(KEY, few, **options)
+
+
+def test_bad_maps_are_refused(mock, few):
+    with pytest.raises(ValueError, match="pixels a side"):
+        gan.train(KEY, gan.select_maps(mock, size=16))
+    with pytest.raises(ValueError, match="share simulations"):
+        gan.train(KEY, few._replace(validation=few.train))
+
+
+def test_a_map_depends_only_on_its_key_its_place_and_its_parameters(model):
+    maps = gan.sample(KEY, model, AT)
+    crowd = gan.sample(KEY, model, np.concatenate([AT[:1], np.tile(AT[1], (63, 1))]))
+    np.testing.assert_allclose(crowd[:2], maps[:2], rtol=2e-3)
+    np.testing.assert_allclose(gan.sample(KEY, model, AT[0]), maps[0], rtol=2e-3)
+    assert abs(np.log10(crowd[2] / crowd[3])).mean() > 0.2
+
+
+def test_maps_have_no_seam(model):
+    logs = np.log10(gan.sample(KEY, model, np.tile(AT[2], (64, 1))))
+    for axis in (1, 2):
+        jumps = np.moveaxis(abs(logs - np.roll(logs, 1, axis)), axis, 0).mean((1, 2, 3))
+        assert jumps[0] == pytest.approx(jumps[2::2].mean(), rel=0.15)
+
+
+def test_sampling_is_differentiable_in_the_parameters(model):
+    def level(params):
+        return jax.numpy.log10(gan.sample(KEY, model, params)).mean()
+
+    slopes = jax.jit(jax.grad(level))(AT.astype("f4"))
+    step = 0.002 * np.eye(6).reshape(6, 3, 2)
+    np.testing.assert_allclose(
+        slopes.ravel(), [(level(AT + d) - level(AT - d)) / 0.004 for d in step], atol=0.02
+    )
+    assert abs(slopes).max() > 0.1
+
+
+def test_parameters_out_of_range_are_refused(model):
+    with pytest.raises(ValueError, match="knows Omega_m from"):
+        gan.sample(KEY, model, AT[:, ::-1])
+    with pytest.raises(ValueError, match=r"shape \(\.\.\., 2\)"):
+        gan.sample(KEY, model, np.ones((3, 6)))
+    with pytest.raises(ValueError, match="write_samples"):
+        gan.sample(KEY, model, np.tile(AT, (200_000, 1)))
+    traced = jax.jit(gan.sample)(KEY, model, np.array([[0.3, 0.8], [0.3, 8.0], [0.3, 0.8]]))
+    assert np.isnan(traced).all((1, 2, 3)).tolist() == [False, True, False]
+    np.testing.assert_allclose(traced[2], gan.sample(KEY, model, AT)[2], rtol=2e-3)
+
+
+def test_streamed_files_hold_the_same_maps(model, tmp_path):
+    gan.write_samples(KEY, tmp_path, model, AT[:2], maps_per_simulation=32)
+    expected = gan.sample(KEY, model, AT[:2].repeat(32, axis=0))
+    np.testing.assert_allclose(
+        np.load(tmp_path / "Maps_HI_MockGAN_LH_z=0.00.npy"), expected[..., 1], rtol=2e-3
+    )
+    np.testing.assert_array_equal(np.loadtxt(tmp_path / "params_LH_MockGAN.txt"), AT[:2])
+
+
+def test_files_name_conditions_that_are_not_in_cmds_order(model, tmp_path):
+    renamed = dataclasses.replace(model.conditioning, names=("A_SN1", "A_SN2"))
+    gan.write_samples(
+        KEY, tmp_path, dataclasses.replace(model, conditioning=renamed), AT, maps_per_simulation=1
+    )
+    assert gan.load_maps(tmp_path, maps_per_simulation=1).parameters == ("A_SN1", "A_SN2")
+
+
+def test_feedback_parameters_are_conditioned_on_in_the_logarithm(mock):
+    from gan.model import fit_conditions, standardise
+
+    table = np.column_stack([mock.params, np.full(len(mock), 1e-30)])
+    conditions = fit_conditions(table, (*gan.PARAMETERS, "constant"))
+    assert conditions.logged[:6].tolist() == [False, False, True, True, True, True]
+    seen = np.asarray(standardise(conditions, table))
+    np.testing.assert_allclose(abs(seen).max(0), [3**0.5] * 6 + [0], atol=0.05)
+
+
+def test_evaluation_refuses_simulations_that_the_model_saw(model, split):
+    with pytest.raises(ValueError, match="has seen"):
+        gan.evaluate(KEY, model, gan.Split(split.test, split.validation, split.train))
+
+
+def test_the_commands_train_sample_and_evaluate(mock, tmp_path):
+    gan.write_maps(tmp_path / "cmd", gan.select_maps(mock, slice(600)))
+    trained = run("train", tmp_path / "cmd", "--out", tmp_path / "run", "--width", 4, "--steps", 2)
+    assert trained.exit_code == 0, trained.output
+    (tmp_path / "points.txt").write_text("0.3 0.8 1 1 1 1\n0.2 0.7 1 1 1 1\n")
+    for name, where in {
+        "a": ("--at", "sigma_8=0.8", "--at", "Omega_m=0.3"),
+        "b": ("--params", tmp_path / "points.txt"),
+    }.items():
+        assert run("sample", tmp_path / "run", "--out", tmp_path / name, *where).exit_code == 0
+    np.testing.assert_allclose(
+        gan.load_maps(tmp_path / "a")[:], gan.load_maps(tmp_path / "b")[:15], rtol=2e-3
+    )
+    again = run("sample", tmp_path / "run", "--out", tmp_path / "a", "--params", tmp_path / "points.txt")
+    assert again.exit_code == 1 and "already holds" in again.output
+    assert "--at sigma_8=VALUE" in run("sample", tmp_path / "run", "--out", tmp_path / "c").output
+
+    judged = run("evaluate", tmp_path / "run" / "model.h5", tmp_path / "cmd", "--out", tmp_path / "report")
+    assert "mock data" in judged.output and "FAIL" in judged.output
+    marks = {
+        row["score"]: row["trained_on"] for row in csv.DictReader((tmp_path / "report" / "scores.csv").open())
+    }
+    assert (marks["log_spectra"], marks["euler"]) == ("1", "0")
+
+
+def test_help_loads_no_numerical_code():
+    code = "import sys, gan.cli; assert not {'jax', 'numpy', 'matplotlib'} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_the_papers_recipe_trains_without_conditions_and_samples_each_map_alone(few, tmp_path):
+    model = gan.train(KEY, few, recipe="paper", conditions=(), width=4, steps=3)
+    gan.save(tmp_path / "model.h5", model)
+    model = gan.load(tmp_path / "model.h5")
+    maps = gan.write_samples(KEY, tmp_path, model, 2)
+    np.testing.assert_allclose(gan.sample(KEY, model, 1), maps[:1], rtol=2e-3)
+    assert len(maps) == 30 and not np.allclose(maps[0][..., 0], maps[1][..., 0])
+    kernel = model.variables["params"]["up_16"]
+    assert np.linalg.norm(kernel.reshape(-1, kernel.shape[-1]), 2) == pytest.approx(1, abs=0.03)
+
+
+def test_the_real_maps_dynamic_range_breaks_nothing(real_map):
+    """Each 32² tile stands for a simulation; the size reuses the compiled step."""
+    tiles = real_map.reshape(8, 32, 8, 32, 3).swapaxes(1, 2).reshape(64, 32, 32, 3)
+    maps = gan.as_maps(tiles, ("Mgas", "HI", "B"), np.tile([0.3, 0.8], (64, 1)), simulations=np.arange(64))
+    model = gan.train(KEY, maps, steps=40, width=4)
+    made = np.log10(gan.sample(KEY, model, np.tile([0.3, 0.8], (3, 1))))
+    assert (abs(made.mean((0, 1, 2)) - np.log10(tiles).mean((0, 1, 2))) < 2 * model.scaling.std).all()
