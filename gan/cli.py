@@ -1,6 +1,7 @@
 """The ``multifield-gan`` command. It imports the numerical code only to run it, so that help is instant."""
 
 import signal
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -84,6 +85,8 @@ def sample(
     """Draw maps in physical units into CMD files."""
     from gan.jobs import sample_model
 
+    # Exiting, unlike dying, removes the unfinished files.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     with running():
         maps = sample_model(model, out, seed, at or [], params, count)
     typer.echo(f"Wrote {out}: {maps}")

@@ -68,7 +68,10 @@ def sample_model(
         if sorted(name.strip() for name, _, _ in pairs) != sorted(model.conditions):
             wanted = " ".join(f"--at {name}=VALUE" for name in model.conditions) or "no --at"
             raise ValueError(f"{model} needs {wanted}; got {', '.join(values) or 'none'}")
-        given = {name.strip(): float(number) for name, _, number in pairs}
+        try:
+            given = {name.strip(): float(number) for name, _, number in pairs}
+        except ValueError as error:
+            raise ValueError(f"each --at must be NAME=NUMBER, got {', '.join(values)}") from error
         params = np.array([[given[name] for name in model.conditions]])
     return write_samples(jax.random.key(seed), out, model, params, maps_per_simulation=count, progress=True)
 
@@ -86,6 +89,10 @@ def evaluate_model(
     from gan.report import write_report
 
     model, judges = _read(path, Model), [_read(regressor, Regressor) for regressor in regressors]
+    if (out / "checkpoint.h5").exists():
+        raise ValueError(
+            f"{out} holds a run, whose sample sheet the report would replace: choose another folder"
+        )
     out.mkdir(parents=True, exist_ok=True)
     maps = open_source(source, model.fields, model.size, suite, set_name)
     comparison = evaluate(jax.random.key(seed), model, maps, regressors=judges, progress=True)

@@ -84,7 +84,8 @@ def sample(key: jax.Array, model: Model, params: ArrayLike) -> jax.Array:
     if (needed := 4 * np.prod(shape, dtype=float)) > _MEMORY_BYTES:
         raise ValueError(f"these maps take {needed / 1e9:.1f} GB: use write_samples or iterate_samples")
     values = values.reshape(count, len(model.conditions))
-    if is_traced((key, model, values, jnp.zeros(()))):  # A new array is traced under any jit.
+    # A new array is traced under any jit.
+    if is_traced((key, model, values, jnp.zeros(()))) or getattr(key, "committed", False):
         return _sample(key, _bare(model), values, 0).reshape(shape)
     return jax.device_put(_gather(key, model, np.asarray(values)).reshape(shape))
 

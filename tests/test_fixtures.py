@@ -4,12 +4,16 @@ import dataclasses
 import json
 from pathlib import Path
 
+import chex
 import h5py
+import jax
 import numpy as np
 import pytest
 
 import cluster_infer as ci
 import gan
+from gan.training.checkpoints import flatten_state, read_checkpoint, restore_state
+from gan.training.step import Game, init_state
 
 FOLDER = Path(__file__).parent / "fixtures" / "format_1"
 KINDS = {
@@ -21,6 +25,8 @@ KINDS = {
     "samples": (ci, "Samples"),
     "regressor": (gan, "Regressor"),
     "scaling": (gan, "Scaling"),
+    "gan/model": (gan, "Model"),
+    "gan/paper_model": (gan, "Model"),
 }
 
 
@@ -95,3 +101,21 @@ def test_the_regressor_and_the_scaling(recorded):
     np.testing.assert_allclose(gan.scale_maps(load("scaling"), maps), recorded["scaled"], atol=1e-4)
     prediction = gan.predict_parameters(load("regressor"), maps)
     np.testing.assert_allclose(prediction, recorded["regression"], rtol=1e-4)
+
+
+@pytest.mark.parametrize(("name", "params"), [("model", [[0.3, 0.8]]), ("paper_model", 1)])
+def test_the_generators(name, params):
+    with np.load(FOLDER / "gan" / "drawn.npz") as drawn:
+        np.testing.assert_allclose(
+            gan.sample(jax.random.key(0), load(f"gan/{name}"), params), drawn[name], rtol=5e-3
+        )
+
+
+def test_the_checkpoint_fills_todays_training_state():
+    run = read_checkpoint(FOLDER / "gan", {})
+    with h5py.File(FOLDER / "gan" / "checkpoint.h5") as file:
+        assert_holds(run, file)
+    template = init_state(jax.random.key(0), run.context, Game("default", 32, 1, 8))
+    state = restore_state(template, run.state)
+    chex.assert_trees_all_equal_shapes_and_dtypes(state, template)
+    assert state.step == 5 and flatten_state(state).keys() == run.state.keys()

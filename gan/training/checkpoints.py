@@ -24,6 +24,7 @@ __all__ = [
     "read_checkpoint",
     "restore_state",
     "write_checkpoint",
+    "write_model",
 ]
 
 _CHECKPOINT, _MODEL = "checkpoint.h5", "model.h5"
@@ -84,7 +85,11 @@ def read_checkpoint(folder: Path, identity: dict[str, Any]) -> Checkpoint | None
 def write_checkpoint(folder: Path, checkpoint: Checkpoint) -> None:
     """The checkpoint first: a run killed between the two files still resumes."""
     write_object(folder / _CHECKPOINT, checkpoint)
-    write_object(folder / _MODEL, checkpoint.model)
+    write_model(folder, checkpoint.model)
+
+
+def write_model(folder: Path, model: Model) -> None:
+    write_object(folder / _MODEL, model)
 
 
 @contextmanager

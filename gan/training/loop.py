@@ -28,6 +28,7 @@ from gan.training.checkpoints import (
     read_checkpoint,
     restore_state,
     write_checkpoint,
+    write_model,
 )
 from gan.training.hosts import fetch, greatest, on_first, read_batches, replicate
 from gan.training.memory import reusing_memory
@@ -133,6 +134,14 @@ def train(
             write_sheet(key_validation, sheets, latest, split.validation, f"Step {step:,}")
         return best
 
+    def finish() -> None:
+        """Mend a run that was killed between its last checkpoint and the files that follow from it."""
+        assert out is not None
+        write_model(out, run.model)
+        write_log(out / "log.csv", run.model)
+        spent = f"{step:,} steps in {earlier / 60:.1f} minutes"
+        print(f"{out} has already had {spent}. To go on, ask for more than that in all.", file=sys.stderr)
+
     first = jax.process_index() == 0
     with (
         deferring_signals(bool(out)) as signals,
@@ -142,6 +151,7 @@ def train(
         run = on_first(begin)
         earlier, step = run.seconds, int(run.state["step"])
         if schedule.done(step, earlier) >= 1 and step in run.model.history.get("step", ()):
+            on_first(finish)
             return run.model
         state = replicate(restore_state(init_state(key_start, run.context, game), run.state))
         context, key_data = replicate((run.context, seed))

@@ -89,7 +89,9 @@ def identify_run(key: jax.Array, split: Split, conditions: tuple[str, ...], game
     train, validation = split[:2]
     digest = hashlib.sha256(train.params.tobytes() + validation.params.tobytes() + bytes(len(train)))
     # Coarsely, because a mock made again on other hardware differs in its last digits.
-    level = np.log10(train[:2].mean((0, 1, 2), dtype=float) + 1e-37).round(1)
+    level = np.log10(
+        spread_maps(train, 32 * train.bytes_per_map)[:].mean((0, 1, 2), dtype=float) + 1e-37
+    ).round(1)
     return {
         "recipe": game.recipe,
         "size": game.size,
@@ -98,7 +100,7 @@ def identify_run(key: jax.Array, split: Split, conditions: tuple[str, ...], game
         "width": game.width,
         "batch_size": game.batch_size,
         "key": tuple(np.asarray(jax.random.key_data(key)).tolist()),
-        "maps": f"{train.suite} {digest.hexdigest()[:8]} at {level.tolist()}",
+        "maps": f"{train.suite} {digest.hexdigest()[:8]} at {level.tolist()} in {train.box_size} Mpc/h",
     }
 
 

@@ -19,6 +19,8 @@ from gan.sampling import draw_like
 
 __all__ = ["build_validation", "write_log", "write_sheet"]
 
+# No one error counts for more than this in the score, be it NaN or relative to a spread of zero.
+_WORST = 10.0
 _VALIDATION_BYTES, _FINGERPRINTS, _SHOWN = 2**28, 256, 4
 
 
@@ -35,7 +37,7 @@ def build_validation(
         errors["duplicates"] = copied_share(
             fingerprint_maps(scaling, select_maps(generated, slice(_FINGERPRINTS)))
         )
-        return {"score": float(np.mean(list(errors.values())))} | errors
+        return {"score": float(np.fmin(list(errors.values()), _WORST).mean())} | errors
 
     return validate
 

@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 
 import gan
 from gan.cli import app
-from gan.training import loop
+from gan.training import loop, validation
 
 KEY, AT = jax.random.key(3), np.array([[0.2, 0.7], [0.4, 0.9], [0.3, 0.8]])
 SMALL = {"width": 4, "validate_every": 20}
@@ -287,3 +287,18 @@ def test_the_real_maps_dynamic_range_breaks_nothing(real_map):
     model = gan.train(KEY, maps, steps=40, width=4)
     made = np.log10(gan.sample(KEY, model, np.tile([0.3, 0.8], (3, 1))))
     assert (abs(made.mean((0, 1, 2)) - np.log10(tiles).mean((0, 1, 2))) < 2 * model.scaling.std).all()
+
+
+def test_a_run_killed_after_its_last_checkpoint_gets_its_model(few, folder, model, tmp_path, capsys):
+    (tmp_path / "checkpoint.h5").write_bytes((folder / "checkpoint.h5").read_bytes())
+    gan.train(KEY, few, steps=300, folder=tmp_path, width=4)
+    chex.assert_trees_all_equal(gan.load(tmp_path / "model.h5").variables, model.variables)
+    assert "already had 300 steps" in capsys.readouterr().err
+
+
+def test_an_error_that_is_not_finite_leaves_the_score_usable(few, model, monkeypatch):
+    monkeypatch.setattr(validation, "summary_errors", lambda *_: {"a": np.nan, "b": 1e30, "c": 4.0})
+    assert (
+        validation.build_validation(KEY, model.scaling, few.validation)(model)["score"]
+        == (10 + 10 + 4 + 0) / 4
+    )
