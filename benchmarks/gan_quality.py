@@ -19,11 +19,21 @@ def mock(folder: Path, seed: int, simulations: int):
     return gan.load_maps(folder)
 
 
-def main(folder: Path, recipe: str = "default", minutes: float | None = None, cnn: bool = True):
+def main(
+    folder: Path,
+    recipe: str = "default",
+    minutes: float | None = None,
+    steps: int | None = None,
+    cnn: bool = True,
+):
     """With --minutes, a run of that length at the default's width: the way to compare the recipes."""
     split, key = gan.split_maps(mock(folder / "mock", 0, 1000)), jax.random.key(0)
-    run = folder / (recipe if minutes is None else f"{recipe}_{minutes:g}_minutes")
-    model = gan.train(key, split, recipe=recipe, minutes=minutes, width=16, folder=run, progress=True)
+    run = folder / (
+        recipe + (f"_{minutes:g}_minutes" if minutes else "") + (f"_{steps}_steps" if steps else "")
+    )
+    model = gan.train(
+        key, split, recipe=recipe, minutes=minutes, steps=steps, width=16, folder=run, progress=True
+    )
     print(model, f"{model.history['step'][-1]:.0f} steps in {model.history['minutes'][-1]:.1f} minutes")
 
     judge = folder / "mock" / "Mgas-HI-B.h5"
