@@ -26,7 +26,10 @@ _MEMORY_BYTES = 2**32
 
 def _chunk(model: Model) -> int:
     """The maps that a device makes at once. A CPU is fastest on few, which stay in its cache."""
-    return max(1, (_CPU_PIXELS if jax.default_backend() == "cpu" else _ACCELERATOR_PIXELS) // model.size**2)
+    fewest = 4 if model.recipe == "paper" else 1  # Its 29 million weights are read once for each chunk.
+    return max(
+        fewest, (_CPU_PIXELS if jax.default_backend() == "cpu" else _ACCELERATOR_PIXELS) // model.size**2
+    )
 
 
 @spread
