@@ -1,6 +1,7 @@
 """Files that the first release wrote must open in every later one, and give what they gave then."""
 
 import dataclasses
+import gzip
 import json
 from pathlib import Path
 
@@ -111,9 +112,12 @@ def test_the_generators(name, params):
         )
 
 
-def test_the_checkpoint_fills_todays_training_state():
-    run = read_checkpoint(FOLDER / "gan", {})
-    with h5py.File(FOLDER / "gan" / "checkpoint.h5") as file:
+def test_the_checkpoint_fills_todays_training_state(tmp_path):
+    (tmp_path / "checkpoint.h5").write_bytes(
+        gzip.decompress((FOLDER / "gan" / "checkpoint.h5.gz").read_bytes())
+    )
+    run = read_checkpoint(tmp_path, {})
+    with h5py.File(tmp_path / "checkpoint.h5") as file:
         assert_holds(run, file)
     template = init_state(jax.random.key(0), run.context, Game("default", 32, 1, 8))
     state = restore_state(template, run.state)

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gan.networks.layers import average_blocks, upsample
+from gan.networks.layers import average_blocks, correlate, unfold_blocks
 from gan.networks.parts import Judgement, Network, doublings, draw_noise, leaky, per_map
 
 __all__ = ["FULL_WIDTH", "PaperDiscriminator", "PaperGenerator"]
@@ -19,11 +19,15 @@ FULL_WIDTH = {4: 1024, 8: 512, 16: 256, 32: 128, 64: 128, 128: 64, 256: 32}
 _JUDGING = {256: 16, 128: 32, 64: 64, 32: 128, 16: 256, 8: 512}
 _DECODING = {16: 128, 32: 64, 64: 64, 128: 32}
 _LATENT, _PLANE, _STD = 256, 64, 0.02
+# For each of the two fine pixels between two coarse ones: which entries of the kernel lie on which of those.
 _NEAREST = np.array([[[1, 1, 0], [0, 0, 1]], [[1, 0, 0], [0, 1, 1]]])
 
 
-def _pad_zeros(x: jax.Array) -> jax.Array:
-    return jnp.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0)))
+def upsample(x: jax.Array, kernel: jax.Array) -> jax.Array:
+    """Repeat each pixel and apply a zero-padded 3 x 3 kernel, as one 2 x 2 convolution at the small size."""
+    taps, padded = _NEAREST.astype(kernel.dtype), jnp.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0)))
+    phases = jnp.einsum("pia,qjb,abcd->ijcpqd", taps, taps, kernel, precision="highest")
+    return unfold_blocks(correlate(padded, phases.reshape(2, 2, x.shape[-1], -1)))[:, 1:-1, 1:-1]
 
 
 class _FastGAN(Network):
@@ -43,7 +47,7 @@ class _FastGAN(Network):
     def doubled(self, name: str, x: jax.Array, out: int) -> jax.Array:
         """Nearest-neighbour doubling and a 3 x 3 convolution."""
         kernel = self.weight(name, (3, 3, x.shape[-1], out), _STD)
-        return upsample(x.astype(self.dtype), kernel, _NEAREST, _pad_zeros).astype(x.dtype)
+        return upsample(x.astype(self.dtype), kernel).astype(x.dtype)
 
     def normalise(self, name: str, x: jax.Array) -> jax.Array:
         """By the batch's statistics, or by frozen ones where the variables hold them."""

@@ -1,7 +1,6 @@
 """Layers that respect the periodic edges of a map, and the reshaping between sizes."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import flax.linen as nn
@@ -18,7 +17,6 @@ __all__ = [
     "mix_channels",
     "periodic_conv",
     "unfold_blocks",
-    "upsample",
     "wrap",
 ]
 
@@ -182,19 +180,6 @@ def _interpolate_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]
         )
 
     return y, jax.linear_transpose(collect, y)(*tangents)[0]
-
-
-def upsample(x: jax.Array, kernel: jax.Array, taps: np.ndarray, pad: Callable = wrap) -> jax.Array:
-    """Double the size and convolve, as one 2 x 2 convolution at the small size.
-
-    Args:
-        taps: ``(2, 2, width)``: for each of the two fine pixels between two coarse ones, how much of each
-            coarse pixel lies under each entry of the kernel.
-        pad: Adds one pixel on every side.
-    """
-    taps = taps.astype(kernel.dtype)
-    phases = jnp.einsum("pia,qjb,abcd->ijcpqd", taps, taps, kernel, precision="highest")
-    return unfold_blocks(correlate(pad(x), phases.reshape(2, 2, x.shape[-1], -1)))[:, 1:-1, 1:-1]
 
 
 class PeriodicConv(nn.Module):

@@ -72,7 +72,7 @@ def test_the_papers_upsampling_repeats_pixels_then_convolves():
     expected = scipy.ndimage.correlate(
         np.kron(x[0, ..., 0], np.ones((2, 2))), kernel[..., 0, 0], mode="constant"
     )
-    doubled = layers.upsample(x, kernel, fastgan._NEAREST, fastgan._pad_zeros)
+    doubled = fastgan.upsample(x, kernel)
     np.testing.assert_allclose(doubled[0, ..., 0], expected, atol=1e-5)
 
 
