@@ -4,231 +4,46 @@ import argparse
 import multiprocessing
 import os
 import resource
-import subprocess
-import sys
 import tempfile
 import warnings
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from contextlib import nullcontext
 from fnmatch import fnmatch
-from functools import partial
-from io import BytesIO
 from pathlib import Path
 
 import jax
 import numpy as np
+import scaling_clusters
+import scaling_maps
+import scaling_users
 from harness import header, peak_gigabytes, timed
+from scaling_calls import Prepared, compilations
 
 import cluster_infer as ci
-from cluster_infer.suites.mock import MOCK_PRIOR as PRIOR
-
-SURVEY, RADII = ci.Survey("geometric"), np.geomspace(10, 1e4, 30)
-
-
-def key():
-    return jax.random.key(0)
-
-
-def suite(haloes=768):
-    return ci.mock_suite(haloes // 2, min(max(haloes // 12, 10), 640))
-
-
-def wide_suite(bins, haloes=768):
-    """The mock with so many bins in all."""
-    mock, radii = suite(haloes), np.geomspace(0.1, 2, bins // 5)
-    return ci.resample(mock, radii, h=0.7)
-
-
-def shared(name, make):
-    """What several measurements need is made once, in the folder above their own."""
-    if not (path := Path("..", name)).exists():
-        ci.save(path, make())
-    return ci.load(path)
-
-
-def emulator():
-    return shared("emulator.h5", lambda: ci.fit_emulator(suite()))
-
-
-def network():
-    training = ci.Training(simulations=4096, epochs=1)
-    return shared("network.h5", lambda: ci.train_network(key(), emulator(), SURVEY, training))
-
-
-def points(count):
-    return ci.from_unit(PRIOR, np.random.default_rng(0).random((count, 28)))
-
-
-def profiles(count):
-    return {name: np.resize(x, (count, x.shape[1])) for name, x in ci.mock_mean(points(500), 14.0).items()}
-
-
-def posterior(count):
-    coordinate = ci.to_coordinate(PRIOR, 0.5 * (points(count) + np.array(PRIOR.fiducial)))
-    std = np.broadcast_to(coordinate.std(0), coordinate.shape)
-    return ci.Posterior(coordinate, std, np.zeros(count, bool), suite(20).layout)
-
-
-def table(count):
-    theta = points(count)
-    return ci.Table(np.log10(np.hstack(list(ci.mock_mean(theta, 14.0).values()))), theta)
-
-
-def ablate(variants, rows):
-    variants, held = {str(i): ci.Variant(noise=0.1, seed=i) for i in range(variants)}, table(1000)
-    return partial(ci.ablate, key(), PRIOR, variants, table(rows), held, {"test": held})
-
-
-def study(variants):
-    metrics = ci.score(posterior(100), points(100))
-    return ci.Study("noise", "default", suite(20).layout, {f"noise {i}%": metrics for i in range(variants)})
-
-
-def drawn(plot, *args):
-    """A figure costs most when it is rendered."""
-
-    def draw():
-        figures = plot(*args)
-        for figure in figures.values() if isinstance(figures, dict) else [figures]:
-            figure.savefig(BytesIO(), format="png")
-
-    return draw
-
-
-def saved(haloes):
-    ci.save("suite.h5", suite(haloes))
-    return "suite.h5"
-
-
-def arrays(haloes):
-    mock = suite(haloes)
-    return partial(ci.make_suite, PRIOR, mock.theta, mock.log_mass, mock.profiles, seeds=mock.seeds)
-
-
-def hold_out(haloes):
-    mock = suite(haloes)
-    return partial(ci.hold_out, key(), mock, SURVEY, ci.island_folds(mock) == 0)
-
-
-def search(trials):
-    return partial(ci.search_training, key(), PRIOR, table(3000), table(500), trials=trials, epochs=3)
-
-
-def command(words):
-    """The second run finds the caches that the first has left."""
-    program = Path(sys.executable).with_name("cluster-infer")
-    cached = os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "true"}
-    return partial(subprocess.run, [program, *words.split()], env=cached, capture_output=True, check=True)
-
+import gan
 
 # name: (size, what it counts, a function from the size to the call that is timed)
-CASES = {
-    "make_prior": (28, "parameters", lambda n: partial(ci.make_prior, {str(i): (0, 1) for i in range(n)})),
-    "sample_prior": (100_000, "points", lambda n: partial(ci.sample_prior, key(), PRIOR, n)),
-    "to_unit": (100_000, "points", lambda n: partial(ci.to_unit, PRIOR, points(n))),
-    "from_unit": (100_000, "points", lambda n: partial(ci.from_unit, PRIOR, np.full((n, 28), 0.5))),
-    "to_coordinate": (100_000, "points", lambda n: partial(ci.to_coordinate, PRIOR, points(n))),
-    "to_physical": (100_000, "points", lambda n: partial(ci.to_physical, PRIOR, np.full((n, 28), 0.5))),
-    "halo_radius": (100_000, "haloes", lambda n: partial(ci.halo_radius, np.full(n, 14.0), 0.7)),
-    "project": (10_000, "profiles", lambda n: partial(ci.project, RADII, np.ones((n, 30)))),
-    "compton_y": (10_000, "profiles", lambda n: partial(ci.compton_y, RADII, *np.ones((2, n, 30)))),
-    "mock_mean": (10_000, "points", lambda n: partial(ci.mock_mean, points(n), 14.0)),
-    "mock_haloes": (10_000, "haloes", lambda n: partial(ci.mock_haloes, points(10), 14.0, n // 10, seed=0)),
-    "mock_suite": (768, "haloes", lambda n: partial(suite, n)),
-    "make_suite": (768, "haloes", arrays),
-    "load_suite": (768, "haloes", lambda n: partial(ci.load_suite, saved(n))),
-    "save": (768, "haloes", lambda n: partial(ci.save, "suite.h5", suite(n))),
-    "load": (768, "haloes", lambda n: partial(ci.load, saved(n))),
-    "select": (768, "haloes", lambda n: partial(ci.select, suite(n), np.arange(0, n, 2))),
-    "island_folds": (768, "haloes", lambda n: partial(ci.island_folds, suite(n))),
-    "with_mass": (768, "haloes", lambda n: partial(ci.with_mass, suite(n), "m500c")),
-    "resample": (768, "haloes", lambda n: partial(ci.resample, suite(n), np.geomspace(0.1, 2, 20))),
-    "stack_islands": (768, "haloes", lambda n: partial(ci.stack_islands, suite(n), SURVEY)),
-    "moment_loss": (
-        10_000,
-        "rows",
-        lambda n: partial(ci.moment_loss, *np.random.default_rng(0).random((3, n, 28))),
-    ),
-    "moment_metrics": (
-        10_000,
-        "rows",
-        lambda n: partial(ci.moment_metrics, *np.random.default_rng(0).random((3, n, 28))),
-    ),
-    "score": (10_000, "posteriors", lambda n: partial(ci.score, posterior(n), points(n))),
-    "physical_moments": (10_000, "posteriors", lambda n: partial(ci.physical_moments, posterior(n))),
-    "quantiles": (1000, "posteriors", lambda n: partial(ci.quantiles, posterior(n))),
-    "ranks": (1000, "posteriors", lambda n: partial(ci.ranks, posterior(n), points(n))),
-    "emulate": (30_000, "points", lambda n: partial(ci.emulate, emulator(), points(n), 14.0)),
-    "predict": (3000, "points", lambda n: partial(ci.predict, emulator(), points(n), 14.0)),
-    "simulate": (
-        3000,
-        "stacks",
-        lambda n: partial(ci.simulate, key(), emulator(), SURVEY, points(n), 14.0, 30),
-    ),
-    "infer": (10_000, "stacks", lambda n: partial(ci.infer, network(), profiles(n), 14.0, 30)),
-    "fit_emulator": (768, "haloes", lambda n: partial(ci.fit_emulator, suite(n))),
-    "fit_emulator, small": (200, "haloes", lambda n: partial(ci.fit_emulator, suite(n))),
-    "fit_emulator, bins": (150, "bins", lambda n: partial(ci.fit_emulator, wide_suite(n))),
-    "fit_emulator, paper": (
-        5,
-        "bins",
-        lambda n: partial(ci.fit_emulator, wide_suite(n, 200), recipe="paper"),
-    ),
-    "cached_emulator": (76, "haloes", lambda n: partial(ci.cached_emulator, suite(n))),
-    "cross_validate": (76, "haloes", lambda n: partial(ci.cross_validate, suite(n))),
-    "hold_out": (76, "haloes", hold_out),
-    "train_network": (
-        16_384,
-        "stacks",
-        lambda n: partial(ci.train_network, key(), emulator(), SURVEY, ci.Training(simulations=n)),
-    ),
-    "ablate, variants": (2, "variants", lambda n: ablate(n, 3000)),
-    "ablate, rows": (3000, "rows", lambda n: ablate(2, n)),
-    "run_study": (
-        3000,
-        "points",
-        lambda n: partial(ci.run_study, key(), "noise", suite(), recipe="default", points=n),
-    ),
-    "search_training": (2, "trials", search),
-    "plot_profiles": (768, "haloes", lambda n: drawn(ci.plot_profiles, emulator(), suite(n))),
-    "plot_recovery": (150, "posteriors", lambda n: drawn(ci.plot_recovery, posterior(n), points(n))),
-    "plot_coverage": (150, "posteriors", lambda n: drawn(ci.plot_coverage, {"": (posterior(n), points(n))})),
-    "plot_study": (5, "variants", lambda n: drawn(ci.plot_study, study(n))),
-    "save_study": (5, "variants", lambda n: partial(ci.save_study, "out", study(n))),
-    "cluster-infer --help": (None, "", lambda _: command("--help")),
-    "cluster-infer demo": (76, "haloes", lambda n: command(f"demo --out out --suite {saved(n)}")),
-    "cluster-infer study": (
-        3000,
-        "points",
-        lambda n: command(f"study noise --out out --suite mock --recipe default --points {n}"),
-    ),
-    # A second run in the same folder would find the search finished.
-    "cluster-infer search": (
-        2,
-        "trials",
-        lambda n: (
-            lambda: command(
-                f"search --out {Path(tempfile.mkdtemp(dir='.')).name} --suite mock --recipe default "
-                f"--points 3000 --epochs 3 --trials {n}"
-            )()
-        ),
-    ),
-}
+CASES = scaling_clusters.CASES | scaling_users.CASES | scaling_maps.CASES
 
 
 def measure(name, size):
     """Cells of the table: seconds of the first and second call, and the process's peak with its inputs."""
+    for category in (ci.UnlikeTrainingWarning, ci.ConvergenceWarning):
+        warnings.simplefilter("ignore", category)
     call = CASES[name][2](size)
     jax.clear_caches()
-    warnings.simplefilter("ignore", ci.UnlikeTrainingWarning)
-    seconds, error = timed(attempt, call)
-    if error:
-        return [f"refused in {seconds:.2g}", "", ""]
-    seconds = seconds, timed(call)[0]
+    first, refused = timed(attempt, call)
+    if refused:
+        return [f"refused in {first:.2g}", "", ""]
+    again, result = timed(call)
+    first, again = (np.format_float_positional(x, 2, fractional=False, trim="-") for x in (first, again))
+    if count := compilations(result):
+        again += f", COMPILED {count}"
     peak = f"{max(peak_gigabytes(), peak_gigabytes(resource.RUSAGE_CHILDREN)):.1f}"
     if stats := jax.local_devices()[0].memory_stats():
         peak += f", device {stats['peak_bytes_in_use'] / 1e9:.1f}"
-    return [*(np.format_float_positional(x, 2, fractional=False, trim="-") for x in seconds), peak]
+    return [first, again, peak]
 
 
 def attempt(call):
@@ -242,34 +57,42 @@ def attempt(call):
     return False
 
 
-def in_folder(parent, function, *args):
-    os.chdir(folder := tempfile.mkdtemp(dir=parent))
+def in_folder(folder, name, size):
+    os.chdir(folder)
     os.environ["CLUSTER_INFER_CACHE"] = folder
-    return function(*args)
+    return measure(name, size)
 
 
-def alone(*args):
-    """Call `in_folder` in a process in which the package is imported, and nothing is compiled."""
+def alone(parent, name, size):
+    """Measure in a process in which the packages are imported, and nothing is compiled."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["cluster_infer.reports", "cluster_infer.studies.search"])
-    with ProcessPoolExecutor(1, context) as pool:
-        try:
-            return pool.submit(in_folder, *args).result()
-        except BrokenProcessPool:
-            return ["killed", "", ""]
+    public = (getattr(package, name) for package in (ci, gan) for name in package.__all__)
+    context.set_forkserver_preload(sorted({x.__module__ for x in public if callable(x)}))
+    while True:
+        with tempfile.TemporaryDirectory(dir=parent) as folder, ProcessPoolExecutor(1, context) as pool:
+            try:
+                return pool.submit(in_folder, folder, name, size).result()
+            except Prepared:
+                continue
+            except BrokenProcessPool:
+                return ["killed", "", ""]
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("patterns", nargs="*", default=["*"], help="the rows to run, such as 'plot*'")
-    patterns = parser.parse_args().patterns
-    if not (names := [name for name in CASES if any(fnmatch(name, pattern) for pattern in patterns)]):
+    parser.add_argument(
+        "--inputs", type=Path, help="a folder that keeps the rows' fitted inputs between runs"
+    )
+    options = parser.parse_args()
+    if not (names := [name for name in CASES if any(fnmatch(name, x) for x in options.patterns)]):
         parser.error(f"no row matches; there are {list(CASES)}")
     header(__doc__)
     print("\n| | Size | First, s | Again, s | GB | 10x: first, s | Again, s | GB |\n" + "|---" * 8 + "|")
-    with tempfile.TemporaryDirectory() as folder:
+    with nullcontext(options.inputs.resolve()) if options.inputs else tempfile.TemporaryDirectory() as folder:
+        Path(folder).mkdir(parents=True, exist_ok=True)
         for name in names:
             size, unit, _ = CASES[name]
-            cells = [f"{size:,} {unit}" if size else "", *alone(folder, measure, name, size)]
-            cells += alone(folder, measure, name, 10 * size) if size else [""] * 3
+            cells = [f"{size:,} {unit}" if size else "", *alone(folder, name, size)]
+            cells += alone(folder, name, 10 * size) if size else [""] * 3
             print(f"| `{name}` | {' | '.join(cells)} |", flush=True)

@@ -13,7 +13,6 @@ from .emulator.validate import CrossValidation as CrossValidation
 from .emulator.validate import cross_validate as cross_validate
 from .files import load as load
 from .files import save as save
-from .infer_command import save_inference as save_inference
 from .inference.coverage import Coverage as Coverage
 from .inference.coverage import calibrate as calibrate
 from .inference.coverage import check_coverage as check_coverage
@@ -38,6 +37,8 @@ from .inference.posterior import quantiles as quantiles
 from .inference.posterior import ranks as ranks
 from .inference.posterior import score as score
 from .inference.samples import Samples as Samples
+from .jobs.infer import save_inference as save_inference
+from .jobs.study import save_study as save_study
 from .parameters import Prior as Prior
 from .parameters import from_unit as from_unit
 from .parameters import make_prior as make_prior
@@ -53,7 +54,6 @@ from .plots.joint import plot_corner as plot_corner
 from .plots.joint import plot_forecast as plot_forecast
 from .plots.joint import plot_predictive as plot_predictive
 from .plots.studies import plot_study as plot_study
-from .reports import save_study as save_study
 from .studies.ablation import Ablation as Ablation
 from .studies.ablation import ablate as ablate
 from .studies.cache import cached_emulator as cached_emulator

@@ -25,7 +25,7 @@ def demo(
     seed: Seed = 0,
 ) -> None:
     """Fit and train on most islands of a suite, and score the posteriors of the rest."""
-    from cluster_infer.reports import run_demo
+    from cluster_infer.jobs.demo import run_demo
 
     with running():
         run_demo(suite, out.expanduser(), statistic, seed)
@@ -67,7 +67,7 @@ def infer(
     seed: Seed = 0,
 ) -> None:
     """From a table of observed stacks to a joint posterior, a fit test and figures. The suite is at z = 0."""
-    from cluster_infer.infer_command import run_inference
+    from cluster_infer.jobs.infer import run_inference
     from cluster_infer.survey.survey import Survey
 
     reading: dict[str, Any] = {"log_mass": log_mass, "n_halos": n_halos, "covariance": covariance}
@@ -165,7 +165,7 @@ def study(
     seed: Seed = 0,
 ) -> None:
     """Run an experiment of the cluster-profile paper, and write its table and figure."""
-    from cluster_infer.reports import report_studies
+    from cluster_infer.jobs.study import report_studies
 
     given = {"epochs": epochs, "layers": layers, "width": width, "dropout": dropout}
     given |= {"learning_rate": learning_rate, "weight_decay": weight_decay}
@@ -187,7 +187,7 @@ def search(
     seed: Seed = 0,
 ) -> None:
     """Search for the best network of the headline study, with Optuna."""
-    from cluster_infer.reports import report_search
+    from cluster_infer.jobs.study import report_search
 
     with running():
         report_search(suite, out.expanduser(), seed, recipe, points, epochs, trials)

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from cluster_infer.common.results import write_csv
 from cluster_infer.common.storage import atomic_path
-from cluster_infer.common.tables import write_csv
 from gan import plots
 from gan.evaluation.comparison import Comparison, Score
 from gan.evaluation.errors import field_pairs

@@ -9,7 +9,7 @@ from scipy.spatial import KDTree
 from scipy.stats import qmc
 
 from cluster_infer.common.devices import float64_on_cpu, host_rng
-from cluster_infer.common.tables import write_csv
+from cluster_infer.common.results import write_csv
 from cluster_infer.emulator.greedy import choose_pairs
 from cluster_infer.emulator.kernel import emulator_inputs
 from cluster_infer.emulator.model import Emulator

@@ -98,7 +98,7 @@ def panels(
         spare.remove()
     for ax in axes[:count]:
         ax.tick_params(which="both", direction="in", labelsize=8)
-    figure.suptitle(f"{plain(title)}\n{'MOCK DATA: ' * layout.mock}{plain(layout.source)}", fontsize=11)
+    figure.suptitle(f"{plain(title)}\n{plain(layout.provenance)}", fontsize=11)
     return figure, axes[:count]
 
 

@@ -68,6 +68,11 @@ class Layout:
         """The number of bins of all outputs together."""
         return sum(map(len, self.radii))
 
+    @property
+    def provenance(self) -> str:
+        """The source as reports and figures give it, with a warning if the data are mock."""
+        return "MOCK DATA: " * self.mock + self.source
+
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False, repr=False)

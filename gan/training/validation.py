@@ -7,8 +7,8 @@ from pathlib import Path
 import jax
 import numpy as np
 
+from cluster_infer.common.results import write_csv
 from cluster_infer.common.storage import atomic_path
-from cluster_infer.common.tables import write_csv
 from gan.evaluation.comparison import copied_share
 from gan.evaluation.errors import scored_bins, summary_errors
 from gan.evaluation.summaries import fingerprint_maps, summarise_maps

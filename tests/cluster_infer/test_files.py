@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import cluster_infer as ci
-from cluster_infer.common.tables import write_csv
+from cluster_infer.common.results import write_csv
 
 
 @pytest.fixture

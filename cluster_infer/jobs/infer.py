@@ -9,15 +9,14 @@ from typing import Any
 import jax
 import numpy as np
 
+from cluster_infer.common.results import make_console, prepare_folder, save_figure, write_csv
 from cluster_infer.common.storage import atomic_path
-from cluster_infer.common.tables import write_csv
 from cluster_infer.files import save
 from cluster_infer.inference.model import Model, ObservationWarning, make_model
 from cluster_infer.inference.nuts import ConvergenceWarning, sample_posterior
 from cluster_infer.inference.predictive import predictive
 from cluster_infer.inference.samples import Samples
 from cluster_infer.plots.joint import plot_corner, plot_predictive
-from cluster_infer.reports import make_console, prepare_folder, save_figure
 from cluster_infer.studies.cache import cached_emulator
 from cluster_infer.suites.load import load_suite
 from cluster_infer.survey.survey import Survey
@@ -44,12 +43,7 @@ def _write_posterior(path: Path, samples: Samples) -> None:
     checks, status = np.full((3, len(free)), np.nan), np.full(len(free), "fixed", object)
     checks[:, free] = samples.contraction, samples.r_hat, samples.ess
     status[free] = np.where(samples.constrained, "constrained", "unconstrained")
-    common = (
-        str(fit.flagged),
-        fit.probability,
-        str(samples.converged),
-        "MOCK DATA: " * layout.mock + layout.source,
-    )
+    common = str(fit.flagged), fit.probability, str(samples.converged), layout.provenance
     header = "parameter median low high status contraction r_hat ess flagged fit_probability converged source"
     rows = zip(layout.prior.names, *percentiles, status, *checks, strict=True)
     write_csv(path, header.split(), [(*row, *common) for row in rows])

@@ -1,0 +1,47 @@
+"""Where results go: tables, figures and the terminal."""
+
+import csv
+import tempfile
+from collections.abc import Iterable, Sequence
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+
+from cluster_infer.common.storage import atomic_path
+
+__all__ = ["make_console", "prepare_folder", "save_figure", "write_csv"]
+
+
+def make_console() -> Console:
+    """Standard output, on which users' text is printed as it is."""
+    return Console(markup=False, highlight=False, emoji=False)
+
+
+def prepare_folder(out: Path) -> None:
+    """Fail before the long work if nothing can be written."""
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=out).close()
+    except OSError as error:
+        raise OSError(f"cannot write into the folder {out}: {error.strerror}") from error
+
+
+def save_figure(path: Path, figure: Any, **options: Any) -> None:
+    """Write a matplotlib figure atomically, with the ``options`` of its ``savefig``."""
+    with atomic_path(path) as scratch:
+        figure.savefig(scratch, **options)
+
+
+def _cell(value: Any) -> str:
+    if not isinstance(value, str):
+        return f"{value:.6g}"
+    # A spreadsheet would run such a name as a formula.
+    return "'" + value if value.lstrip().startswith(("=", "+", "-", "@")) else value
+
+
+def write_csv(path: str | PathLike[str], header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    """Write rows of text and numbers atomically, in UTF-8; text stays text in a spreadsheet."""
+    with atomic_path(path) as scratch, scratch.open("w", encoding="utf-8", newline="") as file:
+        csv.writer(file).writerows([_cell(value) for value in row] for row in (header, *rows))

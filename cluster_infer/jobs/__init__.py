@@ -1,0 +1,1 @@
+"""What the commands do, from paths and names to files and a printed report."""

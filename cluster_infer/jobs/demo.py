@@ -1,0 +1,87 @@
+"""What ``cluster-infer demo`` writes and prints."""
+
+from pathlib import Path
+
+import jax
+import numpy as np
+from rich import box
+from rich.table import Table
+
+from cluster_infer.common.moments import Metrics
+from cluster_infer.common.results import make_console, prepare_folder, save_figure, write_csv
+from cluster_infer.files import save
+from cluster_infer.inference.posterior import score
+from cluster_infer.plots.checks import plot_coverage, plot_profiles, plot_recovery
+from cluster_infer.studies.holdout import Holdout, hold_out
+from cluster_infer.suites.load import load_suite
+from cluster_infer.suites.suite import island_folds
+from cluster_infer.survey.survey import Survey
+
+__all__ = ["run_demo"]
+
+_MIN_STACKS = 3
+
+
+def _print_scores(result: Holdout, scores: dict[str, Metrics]) -> None:
+    console, held, haloes = make_console(), result.held, scores["haloes"]
+    console.print(f"\n{held.layout.provenance}")
+    console.print(
+        f"Trained on {len(result.emulator.inputs)} haloes; scored on {len(held)} haloes "
+        f"and {len(result.stacks.theta)} stacks from other islands."
+    )
+    if flagged := int(np.sum(result.halo_posterior.flagged)):
+        console.print(f"Flagged as unlike the training data, and still scored: {flagged} of the haloes.")
+    table = Table("parameter", box=box.SIMPLE_HEAD, pad_edge=False, padding=0)
+    for heading in ("r", "rmse", "epsilon", "chi2", "in 1σ"):
+        table.add_column(f" {heading}", justify="right")
+    constrained = result.halo_posterior.constrained.mean(0) > 0.5
+    for i in np.argsort(-haloes.r):
+        numbers = (
+            f" {haloes.r[i]:.2f}",
+            f" {haloes.rmse[i]:.3g}",
+            f"{haloes.epsilon[i]:.2f}",
+            f" {haloes.chi2[i]:.2f}",
+        )
+        table.add_row(
+            held.prior.names[i] + " *" * bool(not constrained[i]), *numbers, f"{haloes.coverage68[i]:.0%}"
+        )
+    console.print(table)
+    console.print("* Mostly unconstrained by one halo: the posterior is close to the prior.")
+    console.print("chi2 is 1 for calibrated error bars; a flat prior holds 58% within 1σ.")
+    for label, metrics in scores.items():
+        console.print(
+            f"{label.capitalize()}: mean r {metrics.r.mean():.2f}, median chi2 {np.median(metrics.chi2):.2f}"
+        )
+
+
+def run_demo(source: str, out: Path, statistic: str, seed: int) -> None:
+    """Hold out a fifth of the islands, run the main job, and report on it."""
+    Survey(statistic)  # A bad name fails before any download.
+    suite = load_suite(source)
+    survey = Survey(
+        statistic, profiles=[name for name in suite.layout.names if name not in suite.layout.signed]
+    )
+    prepare_folder(out)
+    result = hold_out(jax.random.key(seed), suite, survey, island_folds(suite) == 0, progress=True)
+    cases = {"haloes": (result.halo_posterior, result.held.theta)}
+    if len(result.stacks.theta) >= _MIN_STACKS:
+        cases["stacks"] = (result.stack_posterior, result.stacks.theta)
+    scores = {label: score(*case) for label, case in cases.items()}
+    _print_scores(result, scores)
+
+    save(out / "emulator.h5", result.emulator)
+    save(out / "network.h5", result.network)
+    save(out / "posterior.h5", result.halo_posterior)
+    rows = [
+        (label, *row, suite.layout.source)
+        for label, metrics in scores.items()
+        for row in zip(suite.prior.names, *metrics, strict=True)
+    ]
+    write_csv(out / "scores.csv", ("variant", "parameter", *Metrics._fields, "source"), rows)
+    save_figure(out / "profiles.png", plot_profiles(result.emulator, result.held))
+    save_figure(out / "recovery.png", plot_recovery(*cases["haloes"]))
+    save_figure(
+        out / "coverage.png",
+        plot_coverage({f"{len(case[1])} held-out {label}": case for label, case in cases.items()}),
+    )
+    make_console().print(f"Scores, figures and the fitted models are in {out}", soft_wrap=True)

@@ -1,0 +1,115 @@
+"""What ``cluster-infer study`` and ``search`` write and print."""
+
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from rich import box
+from rich.table import Table
+
+from cluster_infer.common.results import make_console, prepare_folder, save_figure, write_csv
+from cluster_infer.plots.studies import plot_study
+from cluster_infer.studies.catalogue import STUDIES, make_setup
+from cluster_infer.studies.study import Study
+from cluster_infer.suites.load import load_suite
+
+__all__ = ["report_search", "report_studies", "save_study"]
+
+
+def save_study(out: str | Path, study: Study) -> None:
+    """Write ``NAME.csv``, and the figures as PNG and PDF, into the folder ``out``.
+
+    Each variant's name in the table begins with the recipe, and says so if the data are mock.
+    """
+    layout, out = study.layout, Path(out)
+    origin = "mock " * layout.mock + (f"{study.recipe} recipe: " if study.recipe != "both" else "")
+    rows: list[tuple[Any, ...]]
+    if study.curves:
+        header = "variant", "parameter", "parameter_value", "profile", "radius", "value"
+        rows = [
+            (
+                origin + "typical halo",
+                layout.prior.names[i],
+                study.curves.values[i, step],
+                name,
+                radii[j],
+                value,
+            )
+            for name, radii in zip(layout.names, layout.radii, strict=True)
+            for (i, step, j), value in np.ndenumerate(study.curves.profiles[name])
+        ]
+    else:
+        header = "variant", "parameter", "r", "rmse", "epsilon", "chi2"
+        rows = [
+            (origin + label, *row)
+            for label, metrics in study.metrics.items()
+            for row in zip(layout.prior.names, *metrics[:4], strict=True)
+        ]
+    write_csv(out / f"{study.name}.csv", header, rows)
+    for stem, figure in plot_study(study).items():
+        save_figure(out / f"{stem}.png", figure)
+        figure.set_layout_engine("none")  # The layout is found, and finding it is most of the work.
+        save_figure(out / f"{stem}.pdf", figure)
+
+
+def _print_study(study: Study) -> None:
+    console = make_console()
+    console.print(f"\n{study.name}: {study.layout.provenance}\n{study.caveat}", soft_wrap=True)
+    table = Table("variant", box=box.SIMPLE_HEAD, pad_edge=False)
+    for heading in ("mean r", "lowest r", "highest r", "median chi2"):
+        table.add_column(heading, justify="right")
+    for label, metrics in study.metrics.items():
+        r = metrics.r
+        table.add_row(
+            label, *(f"{x:.3f}" for x in (r.mean(), r.min(), r.max())), f"{np.median(metrics.chi2):.3g}"
+        )
+    if study.metrics:
+        console.print(table)
+
+
+def report_studies(name: str, source: str, out: Path, seed: int, recipe: str | None, **settings: Any) -> None:
+    """Run one study or ``"all"``; under ``"all"``, a study with a recipe of its own keeps it."""
+    suite, key = load_suite(source), jax.random.key(seed)
+    recipes = {x: None if STUDIES[x].recipe else recipe for x in STUDIES} if name == "all" else {name: recipe}
+    setups = [make_setup(key, x, suite, recipes[x], progress=True, **settings) for x in recipes]
+    prepare_folder(out)
+    for setup in setups:
+        study = STUDIES[setup.name].run(setup)
+        _print_study(study)
+        save_study(out, study)
+    make_console().print(f"Tables and figures are in {out}", soft_wrap=True)
+
+
+def report_search(
+    source: str, out: Path, seed: int, recipe: str, points: int, epochs: int, trials: int
+) -> None:
+    """Search on the training and validation sets of ``headline``, and print the best settings as options."""
+    import optuna
+
+    from cluster_infer.studies.search import search_training
+
+    optuna.logging.set_verbosity(optuna.logging.WARNING)
+    key, suite = jax.random.key(seed), load_suite(source)
+    setup = make_setup(key, "headline", suite, recipe, False, points, True, epochs=epochs)
+    prepare_folder(out)
+    train, validation, _ = setup.tables()
+    search = search_training(
+        key,
+        suite.prior,
+        train,
+        validation,
+        trials=trials,
+        epochs=epochs,
+        storage=out / "search.log",
+        progress=True,
+    )
+    options = " ".join(
+        f"--{name.replace('_', '-')} {value:.3g}" for name, value in search.best_params.items()
+    )
+    make_console().print(
+        f"{suite.layout.provenance}; {recipe} recipe\n"
+        f"Lowest validation loss: {search.best_value:.2f}. To use these settings, give cluster-infer study\n"
+        f"{options} --epochs {epochs}",
+        soft_wrap=True,
+    )
