@@ -14,6 +14,7 @@ from cluster_infer.common.storage import atomic_path
 from gan.maps.dataset import (
     BOX_SIZE,
     MAPS_PER_SIMULATION,
+    PARAMETERS,
     Maps,
     check_names,
     column_names,
@@ -72,6 +73,31 @@ def _find_params(folder: Path, suite: str, set_name: str) -> Path:
     return path
 
 
+def _stated_names(lines: Sequence[str], count: int) -> tuple[str, ...]:
+    """The names that a comment gives the columns, or else CMD's."""
+    stated = set()
+    comments = (line.replace(",", " ").lstrip("# \t") for line in lines if line.lstrip().startswith("#"))
+    for comment in comments:
+        if named := re.match(r"parameters\s*:(.*)", comment, re.IGNORECASE):
+            stated.add(check_names(named[1].split(), "parameters"))
+        elif len(words := tuple(comment.split())) == count and set(words) <= set(PARAMETERS):
+            stated.add(words)  # As the header of NumPy's savetxt.
+    if len(stated) > 1:
+        raise ValueError(f"its comments name the columns in different ways: {sorted(stated)}")
+    return stated.pop() if stated else column_names(count)
+
+
+def _check_table(table: np.ndarray, columns: tuple[str, ...]) -> None:
+    if table.shape[1:] != (len(columns),):
+        raise ValueError(f"the parameters {columns} need {len(columns)} columns, got the shape {table.shape}")
+    bad = ~np.isfinite(table).all(1) | ((columns[0] == "Omega_m") & ((table[:, 0] <= 0) | (table[:, 0] > 1)))
+    if bad.any():
+        row = bad.argmax()
+        raise ValueError(
+            f"row {row + 1} must be finite and start with {columns[0]}, got {table[row].tolist()}"
+        )
+
+
 def read_params(path: Path) -> tuple[np.ndarray, tuple[str, ...]]:
     """A CMD parameter table, and the names of its columns."""
     if path.stat().st_size > _PARAMS_BYTES:
@@ -83,18 +109,11 @@ def read_params(path: Path) -> tuple[np.ndarray, tuple[str, ...]]:
     except (ValueError, UserWarning) as error:
         message = f"{path} must be UTF-8 text of numbers separated by spaces, with no header"
         raise ValueError(f"{message}: {error}") from error
-    named = lines[0].startswith(_NAMES)
-    columns = (
-        check_names(lines[0][len(_NAMES) :].split(), "parameters") if named else column_names(table.shape[1])
-    )
-    if len(columns) != table.shape[1]:
-        raise ValueError(f"{path} names the parameters {columns}, but has {table.shape[1]} columns")
-    bad = ~np.isfinite(table).all(1) | ((columns[0] == "Omega_m") & ((table[:, 0] <= 0) | (table[:, 0] > 1)))
-    if bad.any():
-        row = bad.argmax()
-        raise ValueError(
-            f"row {row + 1} of {path} must be finite and start with {columns[0]}, got {table[row].tolist()}"
-        )
+    try:
+        columns = _stated_names(lines, table.shape[1])
+        _check_table(table, columns)
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from error
     return table, columns
 
 
@@ -183,6 +202,7 @@ def write_batches(
         raise FileExistsError(f"{folder} already holds {', '.join(taken)}: choose another folder")
     usual = column_names(np.shape(table)[-1])
     columns = usual if parameters is None else check_names(parameters, "parameters")
+    _check_table(np.asarray(table), columns)
     names = "" if columns == usual else " ".join([_NAMES, *columns])
     count, written = len(table) * maps_per_simulation, 0
     folder.mkdir(parents=True, exist_ok=True)

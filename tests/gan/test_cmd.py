@@ -65,6 +65,20 @@ def test_tables_as_editors_save_them(tmp_path, values, rewrite):
 
 
 @pytest.mark.parametrize(
+    "header",
+    [
+        "# parameters: sigma_8 Omega_m",
+        "\ufeff#Parameters :\tsigma_8, Omega_m\r",
+        "\n# Our points\n  # parameters: sigma_8 Omega_m",
+        "# sigma_8 Omega_m",
+    ],
+)
+def test_a_comment_that_names_the_columns_is_never_passed_over(tmp_path, values, header):
+    (tmp_path / PARAMS).write_bytes(f"{header}\n0.8 0.3\n0.7 0.2\n0.9 0.4\n".encode())
+    assert gan.load_maps(tmp_path).parameters == ("sigma_8", "Omega_m")
+
+
+@pytest.mark.parametrize(
     ("rewrite", "message"),
     [
         (lambda text: "", "numbers separated by spaces"),
@@ -76,6 +90,9 @@ def test_tables_as_editors_save_them(tmp_path, values, rewrite):
             "start with Omega_m",
         ),
         (lambda text: text.splitlines()[0], "1 rows, for 15 maps"),
+        (lambda text: "# parameters: a b\n" + text, "need 2 columns"),
+        (lambda text: "# parameters: a b c d e e\n" + text, "distinct names"),
+        (lambda text: f"# parameters: a b c d e f\n{text}# parameters: b a c d e f", "different ways"),
     ],
 )
 def test_bad_tables_are_named(tmp_path, values, rewrite, message):
@@ -159,6 +176,19 @@ def test_written_files_are_plain_cmd_files_and_are_never_replaced(tmp_path, valu
 def test_an_unfinished_write_leaves_no_files(tmp_path):
     with pytest.raises(ValueError, match="needs 45 maps, got 15"):
         gan.write_batches(tmp_path, [np.ones((15, 4, 4, 3))], TABLE, fields=FIELDS, size=4, suite="Mock")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("table", "parameters", "message"),
+    [(TABLE, ["a", "b"], "need 2 columns"), (TABLE[:, ::-1] + 1, None, "start with Omega_m")],
+)
+def test_a_table_that_could_not_be_read_back_is_not_written(tmp_path, table, parameters, message):
+    batches = [np.ones((45, 4, 4, 3))]
+    with pytest.raises(ValueError, match=message):
+        gan.write_batches(
+            tmp_path, batches, table, fields=FIELDS, size=4, suite="Mock", parameters=parameters
+        )
     assert not list(tmp_path.iterdir())
 
 
