@@ -7,8 +7,9 @@ from numpy.typing import ArrayLike
 
 from cluster_infer.suites.suite import Layout, Suite
 
-__all__ = ["check_no_leak", "halo_radius", "resample", "with_mass"]
+__all__ = ["LOG_M200_OVER_M500", "check_no_leak", "halo_radius", "resample", "with_mass"]
 
+LOG_M200_OVER_M500 = 0.158  # The median of zoomGZ; an NFW halo with a concentration of about 4.
 # 3 (100 km/s/Mpc)² / (8πG), in Msun / kpc³.
 _CRITICAL_DENSITY = 277.536627
 _SCALES = {"r200c": ("m200c", 200), "r500c": ("m500c", 500)}

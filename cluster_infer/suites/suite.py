@@ -12,6 +12,7 @@ from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 from scipy.spatial import KDTree
 
+from cluster_infer.common.sheets import as_floats
 from cluster_infer.parameters import Prior, check_theta, to_unit
 
 __all__ = [
@@ -67,6 +68,11 @@ class Layout:
     def bins(self) -> int:
         """The number of bins of all outputs together."""
         return sum(map(len, self.radii))
+
+    @property
+    def types(self) -> np.ndarray:
+        """``(bins,)`` the number of the output to which each bin belongs."""
+        return np.repeat(np.arange(len(self.names)), list(map(len, self.radii)))
 
     @property
     def provenance(self) -> str:
@@ -152,11 +158,6 @@ def find_islands(prior: Prior, theta: np.ndarray, seeds: np.ndarray) -> np.ndarr
     return np.argsort(np.argsort(theta[leaders, 0], kind="stable"))[groups]
 
 
-def _floats(values: Any) -> np.ndarray:
-    """A float64 copy in which masked entries are NaN."""
-    return np.array(np.ma.filled(np.ma.asarray(values, float), np.nan))
-
-
 def _per_halo(name: str, values: np.ndarray, count: int) -> np.ndarray:
     if values.shape != (count,):
         raise ValueError(f"{name} must have shape ({count},), one for each row of theta, got {values.shape}")
@@ -176,7 +177,7 @@ def _number_seeds(seeds: Any, count: int) -> np.ndarray:
 def _table(name: str, values: ArrayLike, count: int, signed: bool) -> np.ndarray:
     if not isinstance(name, str) or name in ("", ".") or "/" in name or "\0" in name:
         raise ValueError(f"an output's name must be text without '/', got {name!r}")
-    table = _floats(values)
+    table = as_floats(values)
     if table.ndim not in (1, 2) or len(table) != count or not table.size:
         raise ValueError(f"{name} must have shape ({count},) or ({count}, bins), got {table.shape}")
     table = table.reshape(count, -1)
@@ -195,7 +196,7 @@ def _table(name: str, values: ArrayLike, count: int, signed: bool) -> np.ndarray
 
 
 def _radii(name: str, values: ArrayLike | None, bins: int) -> tuple[float, ...]:
-    centres = np.arange(1.0, bins + 1) if values is None else np.atleast_1d(_floats(values))
+    centres = np.arange(1.0, bins + 1) if values is None else np.atleast_1d(as_floats(values))
     if centres.shape != (bins,) or not (np.isfinite(centres).all() and (np.diff(centres) > 0).all()):
         raise ValueError(f"the radii of {name} must be {bins} increasing numbers, got {centres}")
     return tuple(centres.tolist())
@@ -230,7 +231,7 @@ def make_suite(
         source: Provenance, stored with all that is made from the suite.
         mock: Whether results must be labelled as mock.
     """
-    theta, radii = _floats(theta), radii or {}
+    theta, radii = as_floats(theta), radii or {}
     signed = {signed} if isinstance(signed, str) else set(signed)
     if theta.ndim != 2 or not len(theta):
         raise ValueError(f"theta must have shape (haloes, {len(prior.names)}), got {theta.shape}")
@@ -240,9 +241,9 @@ def make_suite(
     if unknown := (set(radii) | signed) - set(profiles):
         raise ValueError(f"{sorted(unknown)} are not among the outputs {list(profiles)}")
     count = len(theta)
-    masses = {"m200c": _per_halo("log_mass", _floats(log_mass), count)}
+    masses = {"m200c": _per_halo("log_mass", as_floats(log_mass), count)}
     if log_m500c is not None:
-        masses["m500c"] = _per_halo("log_m500c", _floats(log_m500c), count)
+        masses["m500c"] = _per_halo("log_m500c", as_floats(log_m500c), count)
     check_mass(list(masses.values()))
     ids = _per_halo("ids", np.arange(count) if ids is None else np.array(ids), count)
     if ids.dtype.kind not in "iu" or len(np.unique(ids)) < count:

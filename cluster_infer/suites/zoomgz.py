@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from cluster_infer.parameters import Prior, make_prior
+from cluster_infer.suites.grids import LOG_M200_OVER_M500
 from cluster_infer.suites.projection import compton_y
 from cluster_infer.suites.suite import Suite, find_islands, make_suite
 
@@ -29,8 +30,6 @@ _GAS_TABLES = {
     "temperature": "temperature_keV_profiles",
     "metallicity": "metallicity_Zsun_profile",
 }
-# The suite's median log10(M200c / M500c).
-_MASS_OFFSET = 0.158
 
 
 def download(url: str, hashes: Mapping[str, str], cache: Path | None, otherwise: str) -> Path:
@@ -124,7 +123,7 @@ def read_zoomgz(folder: Path) -> Suite:
     # Of the archive's `parameters`, only the last column is used: it is log10 M500c, not a parameter.
     log_m500c = gas["parameters"][:, -1]
     log_m200c = _read_npz(folder / "BHMass.npz", ("M",), ids)["M"] - np.log10(design["HubbleParam"][rows])
-    log_m200c = np.where(log_m200c >= log_m500c, log_m200c, log_m500c + _MASS_OFFSET)
+    log_m200c = np.where(log_m200c >= log_m500c, log_m200c, log_m500c + LOG_M200_OVER_M500)
 
     profiles = {name: np.where(gas[key] > 0, gas[key], np.nan) for name, key in _GAS_TABLES.items()}
     profiles["xray"] = _read_npz(folder / "xsb_profiles.npz", ("xsb_profiles",), ids)["xsb_profiles"][:, :-1]

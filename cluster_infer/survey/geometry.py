@@ -10,7 +10,7 @@ import numpy as np
 
 from cluster_infer.emulator.model import Emulator
 from cluster_infer.emulator.process import central_logs
-from cluster_infer.suites.grids import halo_radius
+from cluster_infer.suites.grids import LOG_M200_OVER_M500, halo_radius
 from cluster_infer.suites.projection import ELECTRONS_PER_PARTICLE
 from cluster_infer.suites.suite import MASS_RANGE, Layout
 from cluster_infer.survey.observation import Observation
@@ -21,7 +21,6 @@ __all__ = ["Geometry", "interpolation", "locate", "log_hubble", "rescaling", "ty
 
 _EDGE = 0.0025  # dex; three digits of the suite's first or last radius are still that radius.
 _FAR = 1e9  # Pads the knots.
-_LOG_M200_OVER_M500 = 0.158  # The median of zoomGZ; an NFW halo with a concentration of about 4.
 
 
 class Geometry(NamedTuple):
@@ -98,10 +97,9 @@ def _type(layout: Layout, profile: str) -> int:
 def rescaling(layout: Layout, observation: Observation) -> np.ndarray:
     """The ``rescale`` of ``draw_stack``; the identity for types that are stacked on physical radii."""
     scaled = {_type(layout, x) for x in observation.profile[np.isin(observation.radius_unit, SCALED)]}
-    types = np.repeat(np.arange(len(layout.names)), list(map(len, layout.radii)))
-    first, knots = (x[types] for x in _knots(layout))
+    first, knots = (x[layout.types] for x in _knots(layout))
     own = knots[np.arange(layout.bins), np.arange(layout.bins) - first]
-    step = np.isin(types, list(scaled)) * observation.mass_width / 6
+    step = np.isin(layout.types, list(scaled)) * observation.mass_width / 6
     return np.stack([_matrix(first, knots, own + sign * step, layout.bins).T for sign in (-1, 1)])
 
 
@@ -124,7 +122,7 @@ def _lines(layout: Layout, observation: Observation) -> tuple[np.ndarray, np.nda
     log_mass = distance + [observation.log_mass, 0]
     scales = {"kpc": distance, "kpc/h": np.array([0.0, -1])}
     for overdensity in (200, 500):
-        step = _LOG_M200_OVER_M500 * ((overdensity == 200) - (observation.mass == "m200c"))
+        step = LOG_M200_OVER_M500 * ((overdensity == 200) - (observation.mass == "m200c"))
         size = np.log10(halo_radius(log_mass[0] + step, 1, overdensity))
         scales[f"r{overdensity}c"] = np.array([size, (log_mass[1] - 2) / 3])
     log_radius = np.array([scales[x] for x in unit])

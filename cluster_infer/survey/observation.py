@@ -156,7 +156,7 @@ def make_observation(
     log_mass: float,
     n_halos: int,
     *,
-    errors: Mapping[str, ArrayLike] | None = None,
+    errors: Mapping[str, ArrayLike] | ArrayLike | None = None,
     covariance: Any = None,
     radius_unit: Mapping[str, str] | str = "kpc",
     mass: str = "m200c",
@@ -169,11 +169,11 @@ def make_observation(
     Args:
         profiles: ``{name: (bins,)}`` linear values in the suite's units; NaN or masked where missing.
         radii: ``{name: (bins,)}``, or one array for all.
-        errors: ``{name: (bins,)}`` standard deviations. Without these or a covariance, the survey's noise.
+        errors: Standard deviations, likewise. Without these or a covariance, the survey's noise.
         covariance: Of all bins, in the order of ``profiles``.
         radius_unit: A length such as ``"kpc"`` or ``"Mpc/h"``, ``"r200c"`` or ``"r500c"``; or one for each.
     """
-    for given in (profiles, radii, errors or {}, covariance):
+    for given in (profiles, radii, errors, covariance):
         if any(getattr(x, "unit", None) for x in (given.values() if isinstance(given, Mapping) else [given])):
             raise ValueError(
                 "give plain arrays here; read_observations converts the units of an astropy table"

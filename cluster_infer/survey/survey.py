@@ -110,8 +110,8 @@ def per_bin(survey: Survey, setting: str, layout: Layout) -> np.ndarray:
 
 def systematics(survey: Survey, layout: Layout) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Three ``(bins,)``: each bin's own error in dex, the error shared with its type, and the type."""
-    types = np.repeat(np.arange(len(layout.names)), list(map(len, layout.radii)))
-    return per_bin(survey, "floor", layout), np.log10(1 + per_bin(survey, "calibration", layout)), types
+    calibration = np.log10(1 + per_bin(survey, "calibration", layout))
+    return per_bin(survey, "floor", layout), calibration, layout.types
 
 
 def observed_bins(survey: Survey, layout: Layout) -> np.ndarray:

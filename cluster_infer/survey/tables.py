@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+import unicodedata
 from collections.abc import Callable
 from os import PathLike
 from typing import Any
@@ -134,7 +135,7 @@ def _stacks(
     width = None if "mass_width" in sheet.columns and not survey.mass_width else survey.mass_width
     given = {"log_mass": log_mass, "n_halos": n_halos, "mass_width": width}
     settings = np.column_stack([_setting(sheet, *x) for x in given.items()])
-    names = sheet.text("stack")
+    names = np.array([" ".join(unicodedata.normalize("NFC", x).split()) for x in sheet.text("stack")])
     check_rows((names == "") & (names != "").any(), labels, "no stack")
     stack = np.unique(np.char.lower(names) if names[0] else settings[:, 0], return_inverse=True)[1]
     if stack.max() >= MAX_STACKS:

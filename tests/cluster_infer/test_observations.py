@@ -123,6 +123,18 @@ def test_a_unit_in_a_heading_among_spaces(read):
     np.testing.assert_allclose([*stack.value, *stack.covariance[0], *stack.radius], [2, 0.25, 100])
 
 
+def test_a_blank_among_spaces_never_shifts_the_cells(read):
+    rows = [
+        "profile  radius [kpc]  value  error  groups",
+        "xray     100           5      2      12",
+        "xray     200           4      1",
+    ]
+    (stack,) = read("\n".join(rows))
+    assert stack.value.tolist() == [5, 4]
+    with pytest.raises(ValueError, match="line 4 has a blank cell.*write nan"):
+        read("\n".join([*rows, "xray     300                  1      12"]))
+
+
 def test_a_covariance_with_its_own_unit():
     table = Table({"profile": ["temperature"] * 2, "radius": [50, 90], "value": [2, 3] * units.keV})
     matrix = np.array([[4, 1], [1, 9]])
@@ -139,6 +151,23 @@ def test_a_covariance_file_follows_the_rows(read, tmp_path, suffix):
     {"txt": np.savetxt, "npy": np.save, "fits": fits.writeto}[suffix](path, matrix)
     (stack,) = read("profile,radius,value\nxray,200,5\n\nxray,100,6", covariance=path)
     np.testing.assert_allclose(stack.covariance, [[1, -1], [-1, 4]])
+
+
+def test_a_covariance_as_a_spreadsheet_saves_it(read, tmp_path):
+    path, table = tmp_path / "covariance.csv", "profile,radius,value\nxray,100,5\nxray,200,6"
+    for text in ('"4.5","-1"\r\n"-1","2"', "4.5;-1\n-1;2\n;", "4.5, -1  # One; two\n-1, 2"):
+        path.write_text(text)
+        np.testing.assert_allclose(read(table, covariance=path)[0].covariance, [[4.5, -1], [-1, 2]])
+    for text, message in (("4,5;-1\n-1;2", "'4,5'"), ("", "no data")):
+        path.write_text(text)
+        with pytest.raises(ValueError, match=f"covariance.csv is not a matrix.*{message}"):
+            read(table, covariance=path)
+
+
+def test_names_that_look_the_same_are_one_stack(read):
+    names = "Céres north", "Céres\xa0north", "Ce\u0301res  north"
+    (stack,) = read("\n".join([f"stack,{HEADER}", *(f"{x},xray,5{i},2,1" for i, x in enumerate(names))]))
+    assert (stack.name, stack.radius.tolist()) == (names[0], [50, 51, 52])
 
 
 def test_several_stacks(read):
@@ -210,6 +239,8 @@ def test_arrays_give_the_same_observation():
     assert_clean(
         [ci.make_observation(SURVEY, profiles, radii, 14, 10, errors=errors, radius_unit=radius_unit)]
     )
+    shared = ci.make_observation(SURVEY, {"xray": [1, 2]}, [50, 90], 14, 10, errors=np.array([0.5, 2]))
+    np.testing.assert_array_equal(shared.covariance, np.diag([0.25, 4]))
     with pytest.raises(ValueError, match="plain arrays"):
         ci.make_observation(SURVEY, {"xray": [1]}, [1] * units.Mpc, 14, 10)
     with pytest.raises(ValueError, match="radii of xray must have shape"):
