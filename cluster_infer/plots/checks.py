@@ -20,7 +20,8 @@ from cluster_infer.plots.style import (
     profile_label,
     radius_label,
 )
-from cluster_infer.suites.suite import Suite
+from cluster_infer.suites.grids import with_mass
+from cluster_infer.suites.suite import Suite, select
 
 __all__ = ["plot_coverage", "plot_profiles", "plot_recovery"]
 
@@ -30,6 +31,7 @@ _MAX_POINTS = 400
 def plot_profiles(emulator: Emulator, suite: Suite) -> Figure:
     """A light, a middling and a heavy halo of ``suite``, over the emulator's error and the halo scatter."""
     layout = emulator.layout
+    suite = select(with_mass(suite, layout.mass), profiles=layout.names)
     rows = np.unique(np.argsort(suite.log_mass)[(np.array([0.1, 0.5, 0.9]) * len(suite)).astype(int)])
     prediction = predict(emulator, suite.theta[rows], suite.log_mass[rows])
     title = "Haloes (points) and their emulation: ±1σ emulator error (dark), and with halo scatter (light)"
@@ -64,7 +66,7 @@ def plot_recovery(
 ) -> Figure:
     """Posteriors against ``(n, parameters)`` true values, a panel for each name; flagged ones in orange."""
     prior, metrics = posterior.layout.prior, score(posterior, theta)
-    names = prior.names if names is None else names
+    names = prior.names if names is None else [names] if isinstance(names, str) else names
     if unknown := set(names) - set(prior.names):
         raise ValueError(f"{sorted(unknown)} are not among the parameters {prior.names}")
     truth, mean, std, flagged = (

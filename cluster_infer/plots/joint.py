@@ -52,7 +52,9 @@ def plot_corner(samples: Samples, names: Sequence[str] | None = None) -> Figure:
     prior, colour = samples.layout.prior, ORANGE if samples.fit.flagged else BLUE
     if names is None:
         names = [samples.names[i] for i in sorted(np.argsort(-samples.contraction)[:_SHOWN])]
-    names = [prior.names[find_parameter(prior, name)] for name in names]
+    names = [
+        prior.names[find_parameter(prior, name)] for name in ([names] if isinstance(names, str) else names)
+    ]
     if not names or not set(names) <= set(samples.names):
         raise ValueError(f"names must be among the free parameters {samples.names}, got {names}")
     columns, size = list(map(samples.names.index, names)), len(names)

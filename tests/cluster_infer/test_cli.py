@@ -1,6 +1,7 @@
 import csv
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,6 +10,8 @@ from typer.testing import CliRunner
 
 import cluster_infer as ci
 from cluster_infer.cli import app
+
+STORED = Path(__file__).parents[1] / "fixtures" / "format_1"
 
 
 def run(*words):
@@ -63,6 +66,22 @@ def test_demo_on_a_users_mock_suite_with_awkward_names(tmp_path):
     assert float(row["r"]) > 0.85
 
 
+def test_profiles_are_drawn_for_the_emulators_types_and_mass(mock):
+    suite = ci.select(mock, slice(0, None, 8))
+    emulator = ci.fit_emulator(ci.with_mass(ci.select(suite, profiles="xray"), "m500c"))
+    (ax,) = ci.plot_profiles(emulator, suite).axes
+    middle = np.argsort(suite.log_mass)[len(suite) // 2]
+    np.testing.assert_array_equal(ax.lines[1].get_ydata(), suite.profiles["xray"][middle])
+    assert f"{suite.masses['m500c'][middle]:.1f}" in ax.lines[1].get_label()
+
+
+def test_a_figure_takes_one_bare_name():
+    posterior, samples = (ci.load(STORED / f"{name}.h5") for name in ("posterior", "samples"))
+    theta, name = ci.to_physical(posterior.layout.prior, posterior.mean), samples.names[0]
+    assert len(ci.plot_recovery(posterior, theta, "Omega0").axes) == 1
+    assert len(ci.plot_corner(samples, name).axes) == 1
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [
@@ -90,7 +109,8 @@ import jax
 before = dict(jax.config.values)
 ci.fit_emulator(ci.select(ci.mock_suite(10, 5), profiles="xray")), ci.train_network, ci.infer, ci.save
 assert not {"matplotlib", "optuna", "numpyro", "astropy"} & set(sys.modules)
-[getattr(ci, name) for name in ci.__all__]
+import gan, gan.cli
+[getattr(package, name) for package in (ci, gan) for name in package.__all__]
 assert before.items() <= jax.config.values.items()
 """
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
