@@ -8,19 +8,11 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-# Top to bottom. A module that no row names is a driver, below them all; the command line comes last.
+# Top to bottom, as in docs/architecture.md. Every module belongs to a row.
 ROWS = {
-    "cluster_infer": [
-        "common",
-        "parameters",
-        "suites",
-        "emulator",
-        "survey",
-        "inference",
-        "studies",
-        "plots",
-    ],
-    "gan": ["maps", "statistics", "networks"],
+    "cluster_infer": "common parameters suites emulator survey inference studies plots files jobs cli",
+    "gan": "maps statistics networks training.hosts model sampling regression storage evaluation plots report"
+    " training jobs cli",
 }
 
 
@@ -44,8 +36,11 @@ def imports(path):
 
 
 def row(module):
-    package, part, *_ = (*module.split("."), "")
-    return ROWS[package].index(part) if part in ROWS[package] else len(ROWS[package]) + (part == "cli")
+    package, _, name = module.partition(".")
+    rows = ["", *ROWS[package].split()]
+    found = [i for i, part in enumerate(rows) if f"{name}.".startswith(f"{part}.")]
+    assert found, f"{module} needs a row here and in docs/architecture.md"
+    return found[0]
 
 
 def allowed(module, imported):
@@ -63,6 +58,8 @@ def test_imports_come_from_the_rows_above(graph):
     assert "cluster_infer.suites.suite" in graph["cluster_infer.emulator.fit"]
     assert not allowed("cluster_infer.suites.suite", "cluster_infer.emulator.fit")
     assert not allowed("gan.maps.cmd", "cluster_infer.parameters")
+    assert not allowed("cluster_infer.files", "cluster_infer.jobs.demo")
+    assert all(allowed(module, module) for module in graph)
     assert not [(module, name) for module in graph for name in graph[module] if not allowed(module, name)]
 
 
