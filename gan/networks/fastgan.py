@@ -7,9 +7,9 @@ They keep what is wrong for periodic fields, such as zero padding and batch norm
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from gan.networks.layers import average_blocks, correlate, unfold_blocks
+from gan.networks.convolution import periodic_conv, zero_padded_conv
+from gan.networks.layers import average_blocks, unfold_blocks
 from gan.networks.parts import Judgement, Network, doublings, draw_noise, leaky, per_map
 
 __all__ = ["FULL_WIDTH", "PaperDiscriminator", "PaperGenerator"]
@@ -19,15 +19,21 @@ FULL_WIDTH = {4: 1024, 8: 512, 16: 256, 32: 128, 64: 128, 128: 64, 256: 32}
 _JUDGING = {256: 16, 128: 32, 64: 64, 32: 128, 16: 256, 8: 512}
 _DECODING = {16: 128, 32: 64, 64: 64, 128: 32}
 _LATENT, _PLANE, _STD = 256, 64, 0.02
-# For each of the two fine pixels between two coarse ones: which entries of the kernel lie on which of those.
-_NEAREST = np.array([[[1, 1, 0], [0, 0, 1]], [[1, 0, 0], [0, 1, 1]]])
 
 
 def upsample(x: jax.Array, kernel: jax.Array) -> jax.Array:
     """Repeat each pixel and apply a zero-padded 3 x 3 kernel, as one 2 x 2 convolution at the small size."""
-    taps, padded = _NEAREST.astype(kernel.dtype), jnp.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0)))
-    phases = jnp.einsum("pia,qjb,abcd->ijcpqd", taps, taps, kernel, precision="highest")
-    return unfold_blocks(correlate(padded, phases.reshape(2, 2, x.shape[-1], -1)))[:, 1:-1, 1:-1]
+    if x.shape[1] < 16:  # Here the work of merging the kernel would outweigh the saving.
+        return zero_padded_conv(x.repeat(2, 1).repeat(2, 2), kernel)
+
+    def merge(kernel: jax.Array, axis: int) -> list[jax.Array]:
+        """For each of the two fine pixels between two coarse ones, the entries that lie on those."""
+        first, middle, last = jnp.unstack(kernel, axis=axis)
+        return [jnp.stack([first + middle, last], axis), jnp.stack([first, middle + last], axis)]
+
+    phases = jnp.concatenate([both for rows in merge(kernel, 0) for both in merge(rows, 1)], -1)
+    padded = jnp.pad(x, ((0, 0), (1, 0), (1, 0), (0, 0)))
+    return unfold_blocks(periodic_conv(padded, phases))[:, 1:-1, 1:-1]
 
 
 class _FastGAN(Network):
@@ -35,19 +41,19 @@ class _FastGAN(Network):
         return max(1, full * self.width // FULL_WIDTH[self.size])
 
     def plain(
-        self, name: str, x: jax.Array, out: int, width: int = 3, stride: int = 1, pad: int = 1
+        self, name: str, x: jax.Array, out: int, width: int = 3, stride: int = 1, pad: bool = True
     ) -> jax.Array:
         kernel = self.weight(name, (width, width, x.shape[-1], out), _STD).astype(self.dtype)
-        margins, layout = [(pad, pad) if width > 1 else (0, 0)] * 2, ("NHWC", "HWIO", "NHWC")
-        y = jax.lax.conv_general_dilated(
-            x.astype(self.dtype), kernel, (stride, stride), margins, None, None, layout
-        )
+        if pad and width > 1:
+            return zero_padded_conv(x.astype(self.dtype), kernel, stride).astype(x.dtype)
+        layout = "NHWC", "HWIO", "NHWC"
+        y = jax.lax.conv_general_dilated(x.astype(self.dtype), kernel, (1, 1), "VALID", None, None, layout)
         return y.astype(x.dtype)
 
     def doubled(self, name: str, x: jax.Array, out: int) -> jax.Array:
         """Nearest-neighbour doubling and a 3 x 3 convolution."""
         kernel = self.weight(name, (3, 3, x.shape[-1], out), _STD)
-        return upsample(x.astype(self.dtype), kernel).astype(x.dtype)
+        return upsample(x.astype(self.dtype), kernel.astype(self.dtype)).astype(x.dtype)
 
     def normalise(self, name: str, x: jax.Array) -> jax.Array:
         """By the batch's statistics, or by frozen ones where the variables hold them."""
@@ -63,7 +69,7 @@ class _FastGAN(Network):
         return self.shift(name, (x - per_map(mean[None])) * per_map(scale[None]))
 
     def gate(self, name: str, x: jax.Array, source: jax.Array) -> jax.Array:
-        hidden = nn.silu(self.plain(f"{name}_in", average_blocks(source, 4), x.shape[-1], 4, pad=0))
+        hidden = nn.silu(self.plain(f"{name}_in", average_blocks(source, 4), x.shape[-1], 4, pad=False))
         return x * nn.sigmoid(self.plain(f"{name}_out", hidden, x.shape[-1], 1))
 
 
@@ -122,13 +128,13 @@ class PaperDiscriminator(_FastGAN):
             x = block(f"conv_{n}", block(f"down_{n}", above, out, 4, 2), out, 3)
             x = (x + block(f"direct_{n}", average_blocks(above, n), out, 1)) / 2
             stages[n] = self.gate(f"gate_{n}", x, stages[min(8 * n, self.size)]) if n <= 32 else x
-        large = self.plain("head", block("head_in", stages[8], self.channels(1024), 1), 1, 4, pad=0)
+        large = self.plain("head", block("head_in", stages[8], self.channels(1024), 1), 1, 4, pad=False)
 
         first, *rest = doublings(8, self.size // 4)[::-1]
         coarse = leaky(self.plain("small_first", inputs[1], self.channels(_JUDGING[2 * first]), 4, 2))
         for n in rest:
             coarse = block(f"small_{n}", coarse, self.channels(_JUDGING[2 * n]), 4, 2)
-        logits = jnp.concatenate([large, self.plain("small_head", coarse, 1, 4, pad=0)], -1)
+        logits = jnp.concatenate([large, self.plain("small_head", coarse, 1, 4, pad=False)], -1)
 
         def error(name: str, x: jax.Array, target: jax.Array) -> jax.Array:
             for n in doublings(16, self.size // 2):

@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gan.networks.layers import mix_channels, periodic_conv
+from gan.networks.convolution import periodic_conv
+from gan.networks.layers import mix_channels
 
 __all__ = ["Judgement", "Network", "doublings", "draw_noise", "draw_weights", "leaky", "per_map", "with_one"]
 

@@ -4,7 +4,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from gan.networks.layers import PeriodicConv
+from gan.networks.convolution import PeriodicConv
 
 __all__ = ["RegressorNetwork"]
 

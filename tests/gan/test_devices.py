@@ -13,7 +13,7 @@ import pytest
 
 import gan
 from gan import regression, sampling
-from gan.networks import fastgan, layers
+from gan.networks import convolution, fastgan
 from gan.networks.parts import draw_weights
 from gan.training import step
 from gan.training.checkpoints import flatten_state
@@ -152,7 +152,7 @@ def regressor(patch):
         assert all(x.any() for x in jax.tree.leaves(gradients))
         return gradients, trained.weights, trained.history
 
-    assert_close(*on_one_and_four(patch, layers, "periodic_conv", lambda x, *_: x, measure), 1e-3)
+    assert_close(*on_one_and_four(patch, convolution, "periodic_conv", lambda x, *_: x, measure), 1e-3)
 
 
 CHECKS = (gan_step,), (batch_normalisation, samples, regressor)

@@ -1,4 +1,5 @@
-import chex
+from functools import partial
+
 import jax
 import numpy as np
 import optax
@@ -9,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax.test_util import check_grads
 
-from gan.networks import fastgan, layers, web
+from gan.networks import convolution, fastgan, layers, web
 from gan.networks.discriminator import Discriminator
 from gan.networks.generator import Generator
 from gan.networks.parts import draw_weights
@@ -56,24 +57,66 @@ def test_upsampling_is_periodic_bilinear_interpolation():
     check_grads(jax.jit(layers.interpolate), (x,), 1, eps=1.0)
 
 
-@pytest.mark.parametrize(("width", "channels"), [(3, 16), (2, 3)])
-def test_the_fast_convolution_has_the_gradients_of_a_product_over_patches(width, channels):
-    x, kernel, slope = normal(2, 6, 6, channels), normal(width, width, channels, 12), normal(2, 6, 6, 12)
+def assert_same_layer(ours, theirs, x, kernel):
+    """In value and in both gradients."""
 
-    def results(in_loop):
-        y, pull_back = jax.vjp(lambda *a: layers.periodic_conv(*a, in_loop=in_loop), x, kernel)
-        return y, pull_back(slope)
+    def results(layer):
+        y, pull_back = jax.vjp(layer, x, kernel)
+        return y, *pull_back(normal(*y.shape, seed=2))
 
-    chex.assert_trees_all_close(*jax.jit(lambda: (results(False), results(True)))(), atol=2e-4, rtol=1e-4)
+    for found, expected in zip(*jax.jit(lambda: (results(ours), results(theirs)))(), strict=True):
+        np.testing.assert_allclose(found, expected, atol=1e-5 * abs(expected).max())
 
 
-def test_the_papers_upsampling_repeats_pixels_then_convolves():
-    x, kernel = normal(1, 4, 4, 1), normal(3, 3, 1, 1, seed=1)
-    expected = scipy.ndimage.correlate(
-        np.kron(x[0, ..., 0], np.ones((2, 2))), kernel[..., 0, 0], mode="constant"
+def textbook_conv(x, kernel, before, after, mode, stride=1):
+    x = jax.numpy.pad(x, ((0, 0), (before, after), (before, after), (0, 0)), mode)
+    return jax.lax.conv_general_dilated(
+        x, kernel, (stride,) * 2, "VALID", None, None, ("NHWC", "HWIO", "NHWC")
     )
-    doubled = fastgan.upsample(x, kernel)
-    np.testing.assert_allclose(doubled[0, ..., 0], expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("size", "width", "channels", "features", "in_loop"),
+    [
+        (6, 3, 16, 12, False),
+        (6, 2, 3, 12, False),
+        (64, 3, 16, 16, False),
+        (67, 2, 16, 32, False),
+        (6, 3, 2, 3, True),
+    ],
+)
+def test_every_form_of_the_convolution_is_the_textbook_one(size, width, channels, features, in_loop):
+    assert_same_layer(
+        partial(convolution.periodic_conv, in_loop=in_loop),
+        partial(textbook_conv, before=(width - 1) // 2, after=width // 2, mode="wrap"),
+        normal(2, size, size, channels),
+        normal(width, width, channels, features, seed=1),
+    )
+
+
+@pytest.mark.parametrize(("size", "width", "stride"), [(64, 3, 1), (128, 4, 2)])
+def test_zero_padding_on_the_seam_is_zero_padding(size, width, stride):
+    assert_same_layer(
+        partial(convolution.zero_padded_conv, stride=stride),
+        partial(textbook_conv, before=1, after=1, mode="constant", stride=stride),
+        normal(2, size, size, 16),
+        normal(width, width, 16, 3, seed=1),
+    )
+
+
+@pytest.mark.parametrize("size", [4, 16])
+def test_the_papers_upsampling_repeats_pixels_then_convolves(size):
+    x, kernel = normal(1, size, size, 1), normal(3, 3, 1, 2, seed=1)
+    repeated = np.kron(x[0, ..., 0], np.ones((2, 2)))
+    expected = [scipy.ndimage.correlate(repeated, kernel[..., 0, i], mode="constant") for i in range(2)]
+    np.testing.assert_allclose(fastgan.upsample(x, kernel)[0], np.stack(expected, -1), atol=1e-5)
+
+
+def test_the_web_has_the_gradient_of_its_density():
+    potential = web.potentials(normal(1, 2, 64, 64), normal(1, 2, 6) / 10, normal(1, 6))
+    check_grads(
+        jax.jit(lambda x: web.adhesion_density(x, np.array([1.6, 2.1]), 32)), (potential,), 1, eps=0.02
+    )
 
 
 def test_the_discriminator_has_no_edges():

@@ -8,11 +8,13 @@ import pytest
 import scipy.ndimage
 
 import gan
-from gan.networks import layers
+from gan.networks import convolution
 
 
 @pytest.mark.parametrize(
-    "convolve", [partial(layers.periodic_conv, in_loop=True), layers.periodic_conv], ids=["patches", "plain"]
+    "convolve",
+    [partial(convolution.periodic_conv, in_loop=True), convolution.periodic_conv],
+    ids=["patches", "plain"],
 )
 @pytest.mark.parametrize(("size", "width", "stride"), [(6, 3, 1), (6, 1, 1), (8, 4, 2), (8, 2, 2), (7, 2, 2)])
 def test_periodic_convolution_matches_scipy(convolve, size, width, stride):
