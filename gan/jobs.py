@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from cluster_infer.common.results import prepare_folder
 from gan.evaluation.comparison import Comparison
 from gan.evaluation.models import evaluate
 from gan.maps.cmd import load_maps, read_params
@@ -93,7 +94,7 @@ def evaluate_model(
         raise ValueError(
             f"{out} holds a run, whose sample sheet the report would replace: choose another folder"
         )
-    out.mkdir(parents=True, exist_ok=True)
+    prepare_folder(out)
     maps = open_source(source, model.fields, model.size, suite, set_name)
     comparison = evaluate(jax.random.key(seed), model, maps, regressors=judges, progress=True)
     write_report(out, comparison)

@@ -15,6 +15,7 @@ from optax.contrib import MuonDimensionNumbers, muon
 from cluster_infer.common.devices import host_rng, is_traced, map_chunks
 from cluster_infer.common.moments import moment_loss
 from cluster_infer.common.training import build_epoch, init_training, run_epochs
+from gan.hosts import fetch, on_first, read_batches, replicate, split_batch, using_devices
 from gan.maps.dataset import (
     PARAMETERS,
     Maps,
@@ -28,7 +29,6 @@ from gan.maps.dataset import (
 from gan.maps.scaling import Scaling, fit_scaling, scale_maps
 from gan.maps.symmetries import ORIENTATIONS, as_square, augment_maps, transform_map
 from gan.networks.regressor import RegressorNetwork
-from gan.training.hosts import fetch, on_first, read_batches, replicate, split_batch, using_devices
 
 __all__ = ["Prediction", "Regressor", "predict_parameters", "r_squared", "train_regressor"]
 

@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from cluster_infer.common.results import write_csv
-from cluster_infer.common.storage import atomic_path
+from cluster_infer.common.results import save_figure, write_csv
 from gan import plots
 from gan.evaluation.comparison import Comparison, Score
 from gan.evaluation.errors import field_pairs
@@ -57,6 +56,5 @@ def write_report(folder: str | PathLike[str], comparison: Comparison) -> list[Pa
     for name, (header, rows) in tables.items():
         write_csv(folder / f"{name}.csv", [*header, "suite"], ([*row, suite] for row in rows))
     for name, figure in figures.items():
-        with atomic_path(folder / f"{name}.png") as scratch:
-            figure.savefig(scratch, dpi=100)
+        save_figure(folder / f"{name}.png", figure, dpi=100)
     return [*(folder / f"{name}.csv" for name in tables), *(folder / f"{name}.png" for name in figures)]

@@ -18,6 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from cluster_infer.common.progress import fraction_bar
+from gan.hosts import fetch, greatest, on_first, read_batches, replicate
 from gan.maps.dataset import PARAMETERS, Maps, Split, check_names, parameter_values, split_maps
 from gan.maps.scaling import fit_scaling
 from gan.model import Model
@@ -30,7 +31,6 @@ from gan.training.checkpoints import (
     write_checkpoint,
     write_model,
 )
-from gan.training.hosts import fetch, greatest, on_first, read_batches, replicate
 from gan.training.memory import reusing_memory
 from gan.training.setup import first_checkpoint, identify_run, plan_run
 from gan.training.step import State, finished_variables, init_state, train_step

@@ -11,6 +11,7 @@ import optax
 from optax.contrib import MuonDimensionNumbers
 
 from cluster_infer.common.devices import host_rng
+from gan.hosts import split_batch
 from gan.maps.scaling import Scaling, scale_maps
 from gan.maps.symmetries import augment_maps
 from gan.model import NETWORKS, Conditions, standardise
@@ -18,7 +19,6 @@ from gan.networks.layers import average_blocks
 from gan.networks.parts import Judgement, Network, draw_weights
 from gan.training.guidance import Errors, ease_in, guess_errors, guidance_loss, no_errors, track_errors
 from gan.training.guides import Guides, compare_spectra
-from gan.training.hosts import split_batch
 from gan.training.soap import soap
 
 __all__ = ["Context", "Game", "State", "finished_variables", "init_state", "train_step"]

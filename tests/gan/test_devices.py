@@ -13,11 +13,11 @@ import pytest
 
 import gan
 from gan import regression, sampling
+from gan.hosts import fetch, read_batches, replicate, split_batch
 from gan.networks import convolution, fastgan
 from gan.networks.parts import draw_weights
 from gan.training import step
 from gan.training.checkpoints import flatten_state
-from gan.training.hosts import fetch, read_batches, replicate, split_batch
 from gan.training.setup import first_checkpoint
 
 BATCH = 7

@@ -21,8 +21,8 @@ import numpy as np
 import pytest
 
 import gan
+from gan.hosts import split_batch
 from gan.training import loop
-from gan.training.hosts import split_batch
 
 BATCH, STEPS = 7, 40
 TERMINATED, VALIDATED, KILLED = 13, 25, 33
