@@ -12,7 +12,7 @@ from cluster_infer.common.devices import float64_on_cpu, host_rng
 from cluster_infer.common.results import write_csv
 from cluster_infer.emulator.greedy import choose_pairs
 from cluster_infer.emulator.kernel import emulator_inputs
-from cluster_infer.emulator.model import Emulator
+from cluster_infer.emulator.model import Emulator, check_emulator
 from cluster_infer.emulator.outlook import LEVELS, look_ahead
 from cluster_infer.parameters import Prior, check_theta, from_unit, to_unit
 from cluster_infer.suites.suite import check_mass, parameter_points
@@ -109,8 +109,7 @@ def propose_pairs(
         mass_range: Of log10 mass, for points given by number; the suite's 5th to 95th percentile by default.
         islands: ``(islands, parameters)`` where surrogates may go; by default, where the suite has them.
     """
-    if not isinstance(emulator, Emulator):
-        raise TypeError(f"expected an emulator from fit_emulator, got {type(emulator).__name__}")
+    check_emulator(emulator)
     if emulator.recipe == "paper":
         raise ValueError("an emulator of the paper recipe has no variance to reduce; fit the default one")
     pool, points = _size("candidates", candidates), _size("targets", targets)

@@ -17,6 +17,7 @@ __all__ = ["Components", "solve_components"]
 _RATIOS = np.exp(np.linspace(-7, 3, 41))  # Candidates for a.
 _SHRINKAGE = 0.1  # Of the noise covariance between bins, towards white noise.
 _ROUNDS = 6
+_BLOCK = 2**17  # Components x an island's haloes x all haloes that are held at once.
 # ψ(r) = r / sqrt(1 + r²) has a mean slope of 1 / 1.6 over normal residuals.
 _GAIN = 1.6
 # The posterior variance takes the length scales and the components as known, and the residuals were seen
@@ -77,12 +78,16 @@ def _leave_islands_out(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each island's residuals given all other islands, and their variances (both ``(n, components)``)."""
     residuals, variances = np.zeros_like(alpha), np.zeros_like(alpha)
+    inverse = np.asfortranarray(inverse)  # So that each component's product is one call of BLAS.
     for island in np.unique(islands):
         rows = islands == island
         block = eigenvectors[rows]
-        covariance = np.linalg.inv((block * inverse.T[:, None, :]) @ block.T)
-        residuals[rows] = np.einsum("cij,jc->ic", covariance, alpha[rows])
-        variances[rows] = np.einsum("cii->ic", covariance)
+        size = max(_BLOCK // block.size, 1)
+        for start in range(0, alpha.shape[1], size):
+            part = slice(start, start + size)
+            covariance = np.linalg.inv((block * inverse[:, part].T[:, None, :]) @ block.T)
+            residuals[rows, part] = np.einsum("cij,jc->ic", covariance, alpha[rows, part])
+            variances[rows, part] = np.einsum("cii->ic", covariance)
     return residuals, variances
 
 

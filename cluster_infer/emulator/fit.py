@@ -1,5 +1,7 @@
 """Fit the emulator to a suite."""
 
+import operator
+
 import jax
 import numpy as np
 
@@ -7,7 +9,7 @@ from cluster_infer.common.devices import map_threads, share_cores
 from cluster_infer.emulator.kernel import emulator_inputs, find_pairs
 from cluster_infer.emulator.model import Emulator
 from cluster_infer.emulator.per_bin import fit_bin
-from cluster_infer.emulator.scales import Design
+from cluster_infer.emulator.scales import Design, pad_design
 from cluster_infer.emulator.scatter import collect_scatter
 from cluster_infer.emulator.shared import fit_outputs
 from cluster_infer.suites.suite import Suite, log_profiles
@@ -47,7 +49,12 @@ def _check(suite: Suite) -> None:
 
 
 def fit_emulator(
-    suite: Suite, *, recipe: str = "default", paired: bool = True, progress: bool = False
+    suite: Suite,
+    *,
+    recipe: str = "default",
+    paired: bool = True,
+    capacity: int | None = None,
+    progress: bool = False,
 ) -> Emulator:
     """Fit Gaussian processes over the parameters and mass to every bin of a suite.
 
@@ -58,10 +65,14 @@ def fit_emulator(
         recipe: ``"default"``: the bins of an output share their length scales. ``"paper"``: CARPoolGP's
             process for each bin, to reproduce the paper; it is far slower, and gives a mean without errors.
         paired: Whether haloes with one seed share their noise. Turn it off to see what pairing gains.
+        capacity: Compile as for so many haloes. Fits of the default recipe with one capacity share their
+            compiled code, whatever their sizes; the result changes only by rounding.
         progress: Whether to show a bar.
     """
     check_recipe(recipe)
     _check(suite)
+    if capacity is not None and not len(suite) <= operator.index(capacity) <= MAX_HALOES:
+        raise ValueError(f"capacity must be from the {len(suite)} haloes to {MAX_HALOES}, got {capacity}")
     layout, logs = suite.layout, log_profiles(suite)
     inputs = emulator_inputs(suite.prior, suite.theta, suite.log_mass)
     design = Design(inputs, find_pairs(suite.seeds if paired else np.arange(len(suite))))
@@ -73,9 +84,9 @@ def fit_emulator(
             )
             fitted, scatter = [(group, None) for group in groups], None
         else:
-            outputs = fit_outputs(
-                design, [logs[:, bins] for bins in layout.slices.values()], suite.islands, progress
-            )
+            design = pad_design(design, capacity) if capacity else design
+            tables = [logs[:, bins] for bins in layout.slices.values()]
+            outputs = fit_outputs(design, tables, suite.islands, progress)
             fitted = [output[:2] for output in outputs]  # type: ignore[misc]
             scatter = collect_scatter(suite.log_mass, [output[2] for output in outputs])
 

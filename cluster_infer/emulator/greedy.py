@@ -122,7 +122,6 @@ def choose_pairs(
 
     shape = (*processes.weight.shape, 2 * count)
     history = _History(*(jnp.zeros((*shape, size), inputs.dtype) for size in basis.prior.shape[1:]))
+    start = processes, history, jnp.ones(len(inputs) // 2, bool)
     with jax.default_matmul_precision("highest"):
-        return jax.lax.scan(step, (processes, history, jnp.ones(len(inputs) // 2, bool)), jnp.arange(count))[
-            1
-        ]
+        return jax.lax.scan(step, start, jnp.arange(count))[1]

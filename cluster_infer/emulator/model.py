@@ -8,7 +8,7 @@ import jax
 from cluster_infer.parameters import Prior
 from cluster_infer.suites.suite import Layout
 
-__all__ = ["Emulator", "Errors", "Groups", "Scatter"]
+__all__ = ["Emulator", "Errors", "Groups", "Scatter", "check_emulator"]
 
 
 @jax.tree_util.register_dataclass
@@ -106,3 +106,9 @@ class Emulator:
     def __repr__(self) -> str:
         size = f"{len(self.inputs)} haloes, {self.layout.bins} bins"
         return f"Emulator({self.recipe} recipe, {size}; {self.layout.source})"
+
+
+def check_emulator(emulator: Emulator) -> None:
+    """Raise for anything else, such as the suite in its place."""
+    if not isinstance(emulator, Emulator):
+        raise TypeError(f"expected an emulator from fit_emulator, got {type(emulator).__name__}")

@@ -9,6 +9,7 @@ import numpy as np
 from cluster_infer.emulator.greedy import Basis, Process
 from cluster_infer.emulator.kernel import ProfileKernel, noise_decay, paired_noise
 from cluster_infer.emulator.model import Emulator
+from cluster_infer.emulator.process import group_kernel
 
 __all__ = ["LEVELS", "Noise", "fitted_noise", "look_ahead"]
 
@@ -63,7 +64,7 @@ def look_ahead(
     its halo scatter. ``pairs`` is ``(candidates, 2, inputs)``. Call this in float64.
     """
     fitted, errors = jax.tree.map(lambda x: np.asarray(x, float)[group], (emulator.groups, emulator.errors))
-    kernel = ProfileKernel(fitted.amplitude, fitted.rate, fitted.bend, fitted.trend)
+    kernel = group_kernel(fitted)
     known, vectors = np.asarray(emulator.inputs, float), errors.eigenvectors
     matrix, own, noise = jax.device_get(
         _covariances(kernel, fitted_noise(known, vectors), known, targets, pairs)
@@ -71,7 +72,8 @@ def look_ahead(
     n, last = len(known), len(known) + len(targets)
     rows = matrix[:, :n] @ vectors
     eigenvalues = np.maximum(np.einsum("ij,ij->j", rows[:n], vectors), 0)
-    basis = Basis(kernel, matrix[last:, n:], rows[last:], rows[n:last])
+    # A view would keep the whole matrix in memory.
+    basis = Basis(kernel, matrix[last:, n:].copy(), rows[last:], rows[n:last])
 
     def gains(ratio: np.ndarray) -> np.ndarray:
         return 1 / (1 / ratio[:, None] + eigenvalues)

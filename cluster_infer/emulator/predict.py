@@ -10,7 +10,7 @@ import numpy as np
 
 from cluster_infer.common.devices import is_traced, map_chunks
 from cluster_infer.common.sharding import spread
-from cluster_infer.emulator.model import Emulator
+from cluster_infer.emulator.model import Emulator, check_emulator
 from cluster_infer.emulator.process import bin_errors, central_logs, component_errors, groups_at_once
 from cluster_infer.emulator.scatter import mass_rank
 from cluster_infer.parameters import check_theta
@@ -51,8 +51,7 @@ class Prediction(NamedTuple):
 
 def as_points(emulator: Emulator, theta: Any, log_mass: Any) -> tuple[Any, Any]:
     """Check what is concrete, and return ``theta`` and ``log_mass`` as arrays."""
-    if not isinstance(emulator, Emulator):
-        raise TypeError(f"expected an emulator from fit_emulator, got {type(emulator).__name__}")
+    check_emulator(emulator)
     if not is_traced(theta):
         check_theta(emulator.prior, theta)
     if not is_traced(log_mass):

@@ -13,6 +13,7 @@ __all__ = [
     "central_logs",
     "component_errors",
     "draw_error",
+    "group_kernel",
     "groups_at_once",
     "mass_correlations",
 ]
@@ -33,7 +34,8 @@ def _inputs(emulator: Emulator, theta: jax.Array, log_mass: jax.Array) -> jax.Ar
     return emulator_inputs(emulator.prior, theta, log_mass) * jnp.where(valid, 1, jnp.nan)[:, None]
 
 
-def _kernel(group: Groups) -> ProfileKernel:
+def group_kernel(group: Groups) -> ProfileKernel:
+    """The kernel of one group."""
     return ProfileKernel(group.amplitude, group.rate, group.bend, group.trend)
 
 
@@ -56,7 +58,7 @@ def central_logs(emulator: Emulator, theta: jax.Array, log_mass: jax.Array) -> j
 
     def mean(group: Groups) -> jax.Array:
         smooth = jnp.matmul(
-            _kernel(group).smooth(inputs, emulator.inputs), group.weights, precision="highest"
+            group_kernel(group).smooth(inputs, emulator.inputs), group.weights, precision="highest"
         )
         return smooth + group.line[:1] + inputs[:, -1:] * group.line[1:]
 
@@ -68,7 +70,7 @@ def component_errors(emulator: Emulator, theta: jax.Array, log_mass: jax.Array) 
     inputs = _inputs(emulator, theta, log_mass)
 
     def std(both: tuple[Groups, Errors]) -> jax.Array:
-        kernel, errors = _kernel(both[0]), both[1]
+        kernel, errors = group_kernel(both[0]), both[1]
         projection = jnp.matmul(
             kernel.matrix(inputs, emulator.inputs), errors.eigenvectors, precision="highest"
         )
@@ -86,8 +88,8 @@ def mass_correlations(emulator: Emulator, log_masses: jax.Array) -> jax.Array:
     inputs = _inputs(emulator, middle, log_masses)
 
     def covariance(group: Groups, errors: Errors) -> jax.Array:
-        projection = _kernel(group).matrix(inputs, emulator.inputs) @ errors.eigenvectors
-        prior = _kernel(group).matrix(inputs, inputs)[..., None] * errors.signal[None, None]
+        projection = group_kernel(group).matrix(inputs, emulator.inputs) @ errors.eigenvectors
+        prior = group_kernel(group).matrix(inputs, inputs)[..., None] * errors.signal[None, None]
         explained = jnp.einsum("an,bn,nc->abc", projection, projection, errors.gain)
         return (prior - explained + errors.excess[None, None] + 1e-30).reshape(len(inputs) ** 2, -1)
 

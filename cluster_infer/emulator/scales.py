@@ -11,7 +11,15 @@ from tinygp.noise import Dense
 from cluster_infer.emulator.kernel import ProfileKernel, paired_noise
 from cluster_infer.emulator.likelihood import gaussian_terms
 
-__all__ = ["Design", "Scales", "build_covariance", "initial_scales", "search_scales"]
+__all__ = [
+    "Design",
+    "Scales",
+    "build_covariance",
+    "initial_scales",
+    "pad_design",
+    "pad_rows",
+    "search_scales",
+]
 
 _COLUMNS = 16  # Principal components that the likelihood sees.
 _INDEPENDENT_COLUMNS = 3.0  # How many independent data sets one output is counted as.
@@ -22,10 +30,23 @@ _CURVATURE = 40.0  # L-BFGS-B's first step is the gradient itself: dividing by t
 
 
 class Design(NamedTuple):
-    """The ``(n, inputs)`` training inputs, and their ``(pairs, 2)`` paired rows."""
+    """``(n, inputs)`` training inputs, their ``(pairs, 2)`` paired rows, and any ``(n,)`` mask of padding."""
 
     inputs: Any
     pairs: Any
+    spare: Any = None
+
+
+def pad_rows(table: np.ndarray, rows: int) -> np.ndarray:
+    """Add zeros along the first axis, up to so many ``rows``."""
+    return np.pad(table, [(0, rows - len(table))] + [(0, 0)] * (table.ndim - 1))
+
+
+def pad_design(design: Design, capacity: int) -> Design:
+    """The shapes of any design of up to ``capacity`` haloes; the added pairs point at a spare row."""
+    added = capacity - len(design.pairs) % capacity
+    pairs = np.pad(design.pairs, ((0, added), (0, 0)), constant_values=capacity)
+    return Design(pad_rows(design.inputs, capacity + 1), pairs, np.arange(capacity + 1) >= len(design.inputs))
 
 
 class Scales(NamedTuple):
@@ -71,8 +92,12 @@ def _misfit(
 ) -> jax.Array:
     """Minus the log likelihood, with each column's variance profiled out and its term weighted by a vote."""
     kernel, noise = build_covariance(_unflatten(vector), design, std)
-    quadratic, log_determinant = gaussian_terms(noise + kernel.matrix(design.inputs, design.inputs), targets)
-    return 0.5 * jnp.sum(votes * (len(targets) * jnp.log(quadratic / len(targets) + 1e-12) + log_determinant))
+    covariance, haloes = noise + kernel.matrix(design.inputs, design.inputs), len(std)
+    if (spare := design.spare) is not None:
+        covariance = jnp.where(spare[:, None] | spare[None, :], jnp.eye(haloes, dtype=std.dtype), covariance)
+        haloes -= spare.sum(dtype=std.dtype)
+    quadratic, log_determinant = gaussian_terms(covariance, targets)
+    return 0.5 * jnp.sum(votes * (haloes * jnp.log(quadratic / haloes + 1e-12) + log_determinant))
 
 
 def _penalty(vector: np.ndarray, centre: np.ndarray, width: float) -> tuple[float, np.ndarray]:
@@ -93,7 +118,7 @@ def search_scales(
     """Maximise the posterior of the scales, by L-BFGS on the leading principal components of ``table``.
 
     Args:
-        design: The training inputs.
+        design: The training inputs, which may be padded.
         std: ``(n,)`` relative noise of each halo.
         table: ``(n, bins)`` detrended values, in units of each bin's scatter.
         start: The first guess. Its log rates, shrunk a little, centre their normal prior.
@@ -107,8 +132,9 @@ def search_scales(
     if not votes.any():
         return start
     votes *= min(_INDEPENDENT_COLUMNS * outputs**0.6, votes.sum() / votes[0]) / votes.sum()
+    std, targets = (pad_rows(x, len(design.inputs)) for x in (std, targets))
     data = (
-        Design(design.inputs.astype("f4"), design.pairs),
+        design._replace(inputs=design.inputs.astype("f4")),
         *(x.astype("f4") for x in (std, targets, votes)),
     )
 

@@ -8,7 +8,14 @@ from cluster_infer.emulator.components import Components, solve_components
 from cluster_infer.emulator.kernel import ProfileKernel
 from cluster_infer.emulator.model import Errors, Groups
 from cluster_infer.emulator.robust import Standardised, standardise
-from cluster_infer.emulator.scales import Design, Scales, build_covariance, initial_scales, search_scales
+from cluster_infer.emulator.scales import (
+    Design,
+    Scales,
+    build_covariance,
+    initial_scales,
+    pad_rows,
+    search_scales,
+)
 
 __all__ = ["fit_outputs", "pack_group"]
 
@@ -19,8 +26,7 @@ _COMMON_WIDTH, _OWN_WIDTH = 1.0, 0.5
 @jax.jit
 def _matrices(scales: Scales, design: Design, std: jax.Array) -> tuple[ProfileKernel, jax.Array, jax.Array]:
     kernel, noise = build_covariance(scales, design, std)
-    matrix = kernel.matrix(design.inputs, design.inputs)
-    return kernel, matrix, noise.value
+    return kernel, kernel.matrix(design.inputs, design.inputs), noise.value
 
 
 def pack_group(
@@ -42,7 +48,8 @@ def fit_outputs(
     design: Design, tables: list[np.ndarray], islands: np.ndarray, progress: bool
 ) -> list[tuple[Groups, Errors, Components]]:
     """Fit each ``(n, bins)`` table of logs, starting from length scales that suit them all."""
-    inputs, width = design.inputs, max(table.shape[1] for table in tables)
+    n, width = len(islands), max(table.shape[1] for table in tables)
+    inputs = design.inputs[:n]
     outputs = [standardise(inputs, table) for table in tables]
     common = search_scales(
         design,
@@ -55,9 +62,10 @@ def fit_outputs(
 
     def fit(data: Standardised) -> tuple[Groups, Errors, Components]:
         scales = search_scales(design, data.std, data.clipped, common, width=_OWN_WIDTH)
+        std = pad_rows(data.std, len(design.inputs))
         with float64_on_cpu():
-            kernel, matrix, noise = jax.device_get(_matrices(scales, design, data.std))
-        part = solve_components(matrix, noise, data, islands, inputs.shape[1])
+            kernel, matrix, noise = jax.device_get(_matrices(scales, design, std))
+        part = solve_components(matrix[:n, :n], noise[:n, :n], data, islands, inputs.shape[1])
         part = part._replace(mixing=part.mixing * data.scale)
         return *pack_group(kernel, part, data.line, inputs[:, -1], width), part
 

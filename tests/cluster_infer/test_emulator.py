@@ -11,8 +11,10 @@ import cluster_infer as ci
 from cluster_infer.emulator.components import solve_components
 from cluster_infer.emulator.kernel import ProfileKernel, emulator_inputs, find_pairs, paired_noise
 from cluster_infer.emulator.likelihood import gaussian_terms
+from cluster_infer.emulator.predict import _predict
 from cluster_infer.emulator.robust import fill_residuals, standardise
-from cluster_infer.emulator.shared import pack_group
+from cluster_infer.emulator.scales import Design, _misfit, pad_design, pad_rows
+from cluster_infer.emulator.shared import _matrices, pack_group
 from cluster_infer.suites.suite import log_profiles
 
 
@@ -63,7 +65,8 @@ def test_likelihood_and_its_gradient_equal_tinygp(small):
     np.testing.assert_allclose(np.hstack(results[1]), np.hstack(results[0]), rtol=1e-8)
 
 
-def test_mean_error_and_island_residuals_equal_tinygp(small, points):
+def test_mean_error_and_island_residuals_equal_tinygp(small, points, monkeypatch):
+    monkeypatch.setattr("cluster_infer.emulator.components._BLOCK", 5000)  # A few components at a time.
     inputs, kernel, noise = covariance(small)
     data = standardise(np.asarray(inputs), log_profiles(small))
     part = solve_components(
@@ -250,6 +253,34 @@ def test_cross_validation_never_sees_the_fold(toy):
     np.testing.assert_allclose(
         ci.cross_validate(changed, 3).residuals["p"][held], result.residuals["p"][held] + 2
     )
+
+
+def test_padding_changes_neither_the_likelihood_nor_its_gradient():
+    rng = np.random.default_rng(0)
+    design = Design(rng.random((12, 3)), find_pairs(np.arange(12) // 3))
+    vector, data, votes = rng.normal(size=11), (1 + rng.random(12), rng.normal(size=(12, 2))), np.ones(2)
+    with jax.enable_x64(True):
+        plain = _misfit(vector, design, *data, votes)
+        padded = _misfit(vector, pad_design(design, 15), *(pad_rows(x, 16) for x in data), votes)
+        np.testing.assert_allclose(np.hstack(padded), np.hstack(plain), rtol=1e-9)
+
+
+def test_unequal_folds_compile_once(toy):
+    def noisy(a, b, mass):
+        return {"p": 10 ** (np.sin(3 * a) + mass + 0.1 * np.random.default_rng(0).normal(size=(len(a), 2)))}
+
+    suite, folds = toy(noisy, haloes=70, seeds=np.arange(70) // 2), np.repeat([0, 1, 2], [16, 24, 30])
+    compiled = _misfit, _matrices, _predict
+    before = [x._cache_size() for x in compiled]
+    result = ci.cross_validate(suite, folds)
+    assert [x._cache_size() - size for x, size in zip(compiled, before, strict=True)] == [1, 1, 1]
+    held = folds == 2
+    fitted = ci.fit_emulator(ci.select(suite, ~held), capacity=54)
+    plain = ci.predict(fitted, suite.theta[held], suite.log_mass[held])
+    for padded, expected in zip(result.prediction, plain, strict=True):
+        np.testing.assert_allclose(padded["p"][held], expected["p"], atol=1e-4)
+    with pytest.raises(ValueError, match="capacity must be from the 70 haloes"):
+        ci.fit_emulator(suite, capacity=69)
 
 
 def test_cross_validation_refuses_split_islands(mock):
