@@ -55,7 +55,7 @@ def train(
     """Train on 80% of the simulations, and keep the model that does best on another 10%."""
     import jax
 
-    from gan.jobs import open_source, train_model
+    from gan.jobs import train_model
     from gan.training.memory import reusing_memory
 
     if distributed:
@@ -65,8 +65,9 @@ def train(
     options = {"recipe": recipe, "minutes": minutes, "steps": steps, "width": width, "batch_size": batch_size}
     options |= {"learning_rate": learning_rate, "validate_every": validate_every}
     with running(), reusing_memory(whole_process=True):
-        maps = open_source(source, _names(fields), size, suite, set_name)
-        model = train_model(maps, out, seed, _names(conditions), **options)
+        model = train_model(
+            source, out, seed, _names(conditions), _names(fields), size, suite, set_name, **options
+        )
     if jax.process_index() == 0:
         typer.echo(f"Wrote {out / 'model.h5'}: {model}\nSee {out / 'samples.png'} and {out / 'log.csv'}.")
 

@@ -10,15 +10,17 @@ import numpy as np
 from cluster_infer.common.results import prepare_folder
 from gan.evaluation.comparison import Comparison
 from gan.evaluation.models import evaluate
-from gan.maps.cmd import load_maps, read_params
-from gan.maps.dataset import Maps, select_maps
+from gan.maps.cmd import FIELDS, load_maps, read_params
+from gan.maps.dataset import PARAMETERS, Maps, select_maps
 from gan.maps.mock import mock_maps
 from gan.model import Model
 from gan.regression import Regressor
 from gan.sampling import write_samples
 from gan.storage import load
+from gan.training.loop import train
+from gan.training.setup import check_options, check_shape
 
-__all__ = ["evaluate_model", "open_source", "sample_model", "train_model"]
+__all__ = ["evaluate_model", "sample_model", "train_model"]
 
 _MOCK_SIZE, _MOCK_PIXELS, _MOCK_SIMULATIONS = 64, 2**24, 1000
 
@@ -31,23 +33,38 @@ def _read(path: Path, kind: type) -> Any:
     return thing
 
 
-def open_source(
+def _open_source(
     source: str, fields: Sequence[str], size: int | None, suite: str | None, set_name: str | None
 ) -> Maps:
     """A CMD folder, or for ``mock`` always the same mock: 1,000 simulations, or 256 at 256²."""
     if source != "mock":
         return load_maps(source, fields, size=size, suite=suite, set_name=set_name)
-    size = size or _MOCK_SIZE
+    size = _MOCK_SIZE if size is None else size
+    check_shape(size, len(fields))
+    if not set(fields) <= set(FIELDS):
+        raise ValueError(f"asked for the fields {tuple(fields)}, but the mock has {FIELDS}")
     simulations = min(_MOCK_SIMULATIONS, _MOCK_PIXELS // size**2)
     return select_maps(
         mock_maps(jax.random.key(0), simulations, size, progress=jax.process_index() == 0), fields=fields
     )
 
 
-def train_model(maps: Maps, out: Path, seed: int, conditions: Sequence[str], **options: Any) -> Model:
-    """``conditions`` may also be ``all`` or ``none``."""
-    from gan.training.loop import train
-
+def train_model(
+    source: str,
+    out: Path,
+    seed: int,
+    conditions: Sequence[str],
+    fields: Sequence[str],
+    size: int | None,
+    suite: str | None,
+    set_name: str | None,
+    **options: Any,
+) -> Model:
+    """``conditions`` may also be ``all`` or ``none``. Mistakes are refused before a mock is made."""
+    check_options(**options)
+    if source == "mock" and not set(conditions) <= {*PARAMETERS, "all", "none"}:
+        raise ValueError(f"asked for the parameters {tuple(conditions)}, but the mock has {PARAMETERS}")
+    maps = _open_source(source, fields, size, suite, set_name)
     named = {("all",): maps.parameters, ("none",): ()}.get(tuple(conditions), conditions)  # type: ignore[arg-type]
     return train(jax.random.key(seed), maps, conditions=named, folder=out, progress=True, **options)
 
@@ -95,7 +112,7 @@ def evaluate_model(
             f"{out} holds a run, whose sample sheet the report would replace: choose another folder"
         )
     prepare_folder(out)
-    maps = open_source(source, model.fields, model.size, suite, set_name)
+    maps = _open_source(source, model.fields, model.size, suite, set_name)
     comparison = evaluate(jax.random.key(seed), model, maps, regressors=judges, progress=True)
     write_report(out, comparison)
     return comparison

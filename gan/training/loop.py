@@ -32,7 +32,7 @@ from gan.training.checkpoints import (
     write_model,
 )
 from gan.training.memory import reusing_memory
-from gan.training.setup import first_checkpoint, identify_run, plan_run
+from gan.training.setup import check_options, first_checkpoint, identify_run, plan_run
 from gan.training.step import State, finished_variables, init_state, train_step
 from gan.training.validation import build_validation, write_log, write_sheet
 
@@ -82,8 +82,7 @@ def train(
         raise TypeError(
             f"train takes Maps, got a {type(maps).__name__}: see load_maps, mock_maps and as_maps"
         )
-    if validate_every < 1:
-        raise ValueError(f"validate_every must be at least 1, got {validate_every}")
+    check_options(recipe, width, batch_size, learning_rate, steps, minutes, validate_every)
     split = maps if isinstance(maps, Split) else split_maps(maps)
     game, schedule = plan_run(split, recipe, width, batch_size, learning_rate, steps, minutes)
     params = parameter_values(split.train, conditions).astype(np.float32)

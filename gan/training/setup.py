@@ -15,7 +15,7 @@ from gan.training.checkpoints import Checkpoint, flatten_state
 from gan.training.guides import fit_guides
 from gan.training.step import Context, Game, init_state
 
-__all__ = ["Schedule", "first_checkpoint", "identify_run", "plan_run"]
+__all__ = ["Schedule", "check_options", "check_shape", "first_checkpoint", "identify_run", "plan_run"]
 
 _SIZES = (32, 64, 128, 256)
 _WIDTH, _WIDEST, _MOST_FIELDS = 16, 256, 16
@@ -41,6 +41,36 @@ class Schedule(NamedTuple):
         return np.float32(self.peak_rate * (1 if self.constant else share))
 
 
+def check_options(
+    recipe: str,
+    width: int | None,
+    batch_size: int,
+    learning_rate: float | None,
+    steps: int | None,
+    minutes: float | None,
+    validate_every: int,
+) -> None:
+    """Refuse options of :func:`train` that are wrong for any maps."""
+    if recipe not in NETWORKS:
+        raise ValueError(f"recipe must be {' or '.join(NETWORKS)}, got {recipe!r}")
+    if width is not None and not 1 <= width <= _WIDEST:
+        raise ValueError(f"width must be 1 to {_WIDEST}, got {width}")
+    for name, value, least in ("batch_size", batch_size, 2), ("validate_every", validate_every, 1):
+        if value < least:
+            raise ValueError(f"{name} must be at least {least}, got {value}")
+    for name, amount in {"learning_rate": learning_rate, "steps": steps, "minutes": minutes}.items():
+        if amount is not None and not 0 < amount < np.inf:
+            raise ValueError(f"{name} must be a positive number, got {amount}")
+
+
+def check_shape(size: int, fields: int) -> None:
+    if size not in _SIZES or fields > _MOST_FIELDS:
+        raise ValueError(
+            f"the GAN makes up to {_MOST_FIELDS} fields with one of {_SIZES} pixels a side, got {fields} "
+            f"with {size}; larger maps can be read at one of these sizes"
+        )
+
+
 def plan_run(
     split: Split,
     recipe: str,
@@ -50,33 +80,17 @@ def plan_run(
     steps: int | None,
     minutes: float | None,
 ) -> tuple[Game, Schedule]:
-    """Check the options of :func:`train`, and fill in the recipe's defaults."""
+    """Check the maps of :func:`train`, and fill in the recipe's defaults."""
     train, validation = split[:2]
-    if recipe not in NETWORKS:
-        raise ValueError(f"recipe must be {' or '.join(NETWORKS)}, got {recipe!r}")
-    if train.size not in _SIZES or len(train.fields) > _MOST_FIELDS:
-        raise ValueError(
-            f"the GAN makes up to {_MOST_FIELDS} fields with one of {_SIZES} pixels a side, got {train}; "
-            "larger maps can be read at one of these sizes"
-        )
-    if min(len(train), len(validation)) < 2 or (train.size, train.fields) != (
-        validation.size,
-        validation.fields,
-    ):
+    check_shape(train.size, len(train.fields))
+    alike = (train.size, train.fields) == (validation.size, validation.fields)
+    if min(len(train), len(validation)) < 2 or not alike:
         raise ValueError(
             f"training and validation need 2 or more maps of one kind, got {train} and {validation}"
         )
     if share_simulations(train, validation):
         raise ValueError("the training and validation maps share simulations: make them with split_maps")
-    if width is None:
-        width = FULL_WIDTH[train.size] if recipe == "paper" else _WIDTH
-    if not 1 <= width <= _WIDEST or batch_size < 2:
-        raise ValueError(
-            f"width must be 1 to {_WIDEST} and batch_size at least 2, got {width} and {batch_size}"
-        )
-    for name, value in {"learning_rate": learning_rate, "steps": steps, "minutes": minutes}.items():
-        if value is not None and not 0 < value < np.inf:
-            raise ValueError(f"{name} must be a positive number, got {value}")
+    width = width or (FULL_WIDTH[train.size] if recipe == "paper" else _WIDTH)
     game = Game(recipe, train.size, width, batch_size, mixed=jax.default_backend() != "cpu")
     steps_allowed = steps or (np.inf if minutes else _STEPS[recipe])
     return game, Schedule(

@@ -264,6 +264,15 @@ def test_the_commands_train_sample_and_evaluate(mock, tmp_path):
     assert (marks["log_spectra"], marks["euler"]) == ("1", "0")
 
 
+@pytest.mark.parametrize(
+    "mistake", ["--width 0", "--size 100", "--fields Mgas,T", "--conditions omega_m", "--batch-size 1"]
+)
+def test_a_mistake_is_named_before_the_mock_is_made(mistake, tmp_path, monkeypatch):
+    monkeypatch.setattr("gan.jobs.mock_maps", lambda *_, **__: pytest.fail("the mock was made"))
+    refused = run("train", "mock", "--out", tmp_path, *mistake.split())
+    assert refused.exit_code == 1 and mistake.split()[1].split(",")[-1] in refused.output
+
+
 def test_help_loads_no_numerical_code():
     code = "import sys, gan.cli; assert not {'jax', 'numpy', 'matplotlib'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
