@@ -91,6 +91,8 @@ def calibrate(key: jax.Array, model: Model, count: int = 50, *, progress: bool =
     They have its radii, errors and stacks. This tests the likelihood and the sampler within the suite, and
     cannot tell whether the suite describes the sky.
     """
+    if count < 2:
+        raise ValueError(f"coverage needs a count of two or more observations, got {count}")
     key_truths, key_points, *keys = jax.random.split(key, count + 2)
     rng = host_rng(key_truths)
     theta = to_theta(model.density, rng.standard_normal((count, len(model.free))))

@@ -12,6 +12,7 @@ import numpy as np
 import optax
 
 from cluster_infer.common.moments import moment_loss
+from cluster_infer.common.training import TrainState
 
 __all__ = [
     "PRIOR_STD",
@@ -19,6 +20,7 @@ __all__ = [
     "Training",
     "balanced_loss",
     "build_optimizer",
+    "first_state",
     "init_params",
     "inside_box",
 ]
@@ -95,9 +97,8 @@ class MomentMLP(nn.Module):
                 hidden, linear = hidden[:, : self.width], hidden[:, self.width :]
             hidden = nn.leaky_relu(hidden, _SLOPE)
             if dropout is not None:
-                hidden *= jax.random.bernoulli(self.make_rng("dropout"), 1 - dropout, hidden.shape) / (
-                    1 - dropout
-                )
+                kept = jax.random.bernoulli(self.make_rng("dropout"), 1 - dropout, hidden.shape)
+                hidden *= kept / (1 - dropout)
         shift, log_width = jnp.split(nn.Dense(2 * self.parameters, name="head")(hidden), 2, axis=1)
         share = self.param("linear_share", nn.initializers.ones, (1, self.parameters), jnp.float32)
         return 0.5 + PRIOR_STD * (shift + share * linear), PRIOR_STD * jnp.exp(jnp.clip(log_width, -12, 2))
@@ -126,6 +127,12 @@ def init_params(
 def _shapes(module: MomentMLP, inputs: int, contexts: int) -> Any:
     x, context = np.zeros((1, inputs), "f4"), np.zeros((1, contexts), "f4") if contexts else None
     return jax.eval_shape(lambda: module.init(jax.random.key(0), x, context))
+
+
+def first_state(params: Any, optimizer: optax.GradientTransformation) -> TrainState:
+    """``init_training`` in NumPy: AdamW's state is all zeros, and not worth a compilation."""
+    blank = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), jax.eval_shape(optimizer.init, params))
+    return TrainState(params, blank, params, np.float32(np.inf))  # type: ignore[arg-type]
 
 
 def inside_box(mean: jax.Array, std: jax.Array) -> tuple[jax.Array, jax.Array]:

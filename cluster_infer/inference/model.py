@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from cluster_infer.emulator.model import Emulator
+from cluster_infer.emulator.model import Emulator, check_emulator
 from cluster_infer.emulator.predict import as_points, map_points
 from cluster_infer.inference.examples import usual_masses
 from cluster_infer.inference.goodness import FitTest, judge, make_reference
@@ -146,16 +146,14 @@ def make_model(
     Warns:
         ObservationWarning: If the fit test fails, or measured bins lie outside the suite's radii.
     """
-    if not isinstance(emulator, Emulator):
-        raise TypeError(f"expected an emulator from fit_emulator, got {type(emulator).__name__}")
+    check_emulator(emulator)
     table = prior_table(emulator.prior, priors or {}, fixed or {})
     normals = np.random.default_rng(2).standard_normal((DRAWS, len(table)))
     theta = from_unit(emulator.prior, unit_values(table, normals))
     forward = make_forward(emulator, observations, theta, from_unit(emulator.prior, table[:, [0, -1]].T))
     model = condition(forward, table, _prior_draws(forward, normals, theta), forward.value)
-    for message in [str(model.fit)] * model.fit.flagged + [
-        x for x in model.notes if "outside the suite" in x
-    ]:
+    left_out = [note for note in model.notes if "outside the suite" in note]
+    for message in [str(model.fit)] * model.fit.flagged + left_out:
         warnings.warn(message, ObservationWarning, stacklevel=2)
     return model
 

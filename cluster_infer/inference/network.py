@@ -10,7 +10,7 @@ import numpy as np
 
 from cluster_infer.common.devices import host_rng
 from cluster_infer.common.moments import moment_loss
-from cluster_infer.common.training import EpochInfo, TrainState, build_epoch, init_training, run_epochs
+from cluster_infer.common.training import EpochInfo, TrainState, build_epoch, run_epochs
 from cluster_infer.emulator.model import Emulator
 from cluster_infer.inference.examples import (
     BANK,
@@ -22,7 +22,14 @@ from cluster_infer.inference.examples import (
     usual_masses,
 )
 from cluster_infer.inference.features import Scaling, context, fit_scaling, network_input
-from cluster_infer.inference.mlp import MomentMLP, Training, balanced_loss, build_optimizer, init_params
+from cluster_infer.inference.mlp import (
+    MomentMLP,
+    Training,
+    balanced_loss,
+    build_optimizer,
+    first_state,
+    init_params,
+)
 from cluster_infer.inference.novelty import Novelty, fit_novelty
 from cluster_infer.suites.grids import check_no_leak
 from cluster_infer.suites.suite import Layout
@@ -31,7 +38,7 @@ from cluster_infer.survey.survey import Survey, observed_bins
 
 __all__ = ["Network", "apply_network", "train_network"]
 
-_MAX_VALUES = 2_000_000_000  # Simulations x bins; 8 GB.
+_MAX_VALUES = 2_000_000_000  # Simulations x bins; 8 GB, and as much again for the copy on the device.
 
 
 @jax.tree_util.register_dataclass
@@ -73,6 +80,9 @@ def apply_network(
     """The raw ``(rows, parameters)`` mean and standard deviation in the unit cube."""
     module = _module(network.layout, network.training)
     return module.apply(network.params, network_input(compressed), context(log_mass, n_halos))  # type: ignore[return-value]
+
+
+_observe = jax.jit(observe, static_argnums=0)
 
 
 @partial(jax.jit, static_argnums=0)
@@ -174,11 +184,10 @@ def train_network(
     epoch = partial(
         _epoch, layout, survey, training, *jax.device_put((scaling, stacks, draw_banks(rng, layout)))
     )
-    state = jax.jit(partial(init_training, optimizer=_optimizer(training)))(params)
     state, history = run_epochs(
         key_steps,
         epoch,
-        state,
+        first_state(params, _optimizer(training)),
         _picks(rng, training),
         (held, view(draws)),
         total=training.epochs,
@@ -188,6 +197,3 @@ def train_network(
     return Network(
         jax.device_get(state.best_params), scaling, novelty, mass_range, history, layout, survey, training
     )
-
-
-_observe = jax.jit(observe, static_argnums=0)

@@ -31,9 +31,8 @@ def diagnose(chains: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     with np.errstate(invalid="ignore", divide="ignore"):  # A chain that never moved.
         ess = effective_sample_size(bulk)
         most = chains[..., 0].size * np.log10(chains[..., 0].size)  # For chains that alternate.
-        return np.maximum(gelman_rubin(bulk), gelman_rubin(tails)), np.where(
-            ess < 0, most, np.minimum(ess, most)
-        )
+        r_hat = np.maximum(gelman_rubin(bulk), gelman_rubin(tails))
+    return r_hat, np.where(ess < 0, most, np.minimum(ess, most))
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -91,7 +91,7 @@ def _run_all(*arguments: Any) -> Any:
 def _rounds(count: int, each: int, memory: float) -> np.ndarray:
     """``(rounds, at once)`` numbers of the variants; the last is repeated to fill the last round."""
     devices = min(mesh_size(), count)
-    rounds = devices * -(-count // (devices * max(int(memory // each), 1)))
+    rounds = devices * -(-count // (devices * int(np.clip(memory / each, 1, count))))
     return np.minimum(np.arange(rounds * -(-count // rounds)), count - 1).reshape(rounds, -1)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from cluster_infer.common.moments import Metrics
+from cluster_infer.emulator.model import Emulator
 from cluster_infer.inference.infer import UnlikeTrainingWarning, infer
 from cluster_infer.inference.network import Network, train_network
 from cluster_infer.inference.posterior import score
@@ -16,6 +17,7 @@ from cluster_infer.studies.variants import Table, Variant
 from cluster_infer.suites.suite import Suite, island_folds, log_profiles, select
 from cluster_infer.survey.islands import stack_islands
 from cluster_infer.survey.simulate import simulate
+from cluster_infer.survey.survey import Survey
 
 __all__ = ["stack_size", "transfer"]
 
@@ -24,6 +26,10 @@ _COUNTS = (1, 3, 10, 30, 100, 1000, 100_000)
 
 # A test set whose last input is the log mass, and the number of haloes in each of its rows.
 Case = tuple[Table, np.ndarray | int]
+
+
+def _network(setup: Setup, emulator: Emulator, survey: Survey) -> Network:
+    return train_network(setup.key_for(5), emulator, survey, setup.network_training, progress=setup.progress)
 
 
 def _score(network: Network, profiles: Any, log_mass: Any, n_halos: Any, theta: np.ndarray) -> Metrics:
@@ -67,10 +73,7 @@ def _transfer(setup: Setup, recipe: str, halves: list[Suite]) -> dict[str, Metri
             {"all": Variant()}, train, validation, {label: case[0] for label, case in cases.items()}
         ).metrics["all"]
     # The network that users get, which takes the number of haloes too.
-    network, metrics = (
-        train_network(setup.key_for(5), own, SURVEY, setup.network_training, progress=setup.progress),
-        {},
-    )
+    network, metrics = _network(setup, own, SURVEY), {}
     for label, (table, n_halos) in cases.items():
         profiles = {name: 10 ** table.logs[:, bins].astype(float) for name, bins in own.layout.slices.items()}
         metrics[label] = _score(network, profiles, table.logs[:, -1], n_halos, table.theta)
@@ -91,9 +94,7 @@ def stack_size(setup: Setup) -> Study:
     emulator, theta, metrics = setup.emulator(), setup.draw(), {}
     exact = dataclasses.replace(SURVEY, floor=0, calibration=0)
     for survey, counts, note in ((SURVEY, _COUNTS, ""), (exact, _COUNTS[-1:], " without systematics")):
-        network = train_network(
-            setup.key_for(5), emulator, survey, setup.network_training, progress=setup.progress
-        )
+        network = _network(setup, emulator, survey)
         for count in counts:
             stacks = simulate(setup.key_for(1), emulator, survey, theta, LOG_MASS, count)
             metrics[f"N = {count}{note}"] = _score(network, stacks, LOG_MASS, count, theta)

@@ -43,7 +43,8 @@ def hold_out(
 
     The survey's ``mass_width`` is replaced by that of the training islands' stacks.
     """
-    seen, unseen = select(suite, ~np.asarray(held, bool)), select(suite, np.asarray(held, bool))
+    held = np.asarray(held, bool)
+    seen, unseen = select(suite, ~held), select(suite, held)
     if not len(unseen):
         raise ValueError("the mask holds out no haloes")
     if len(shared := np.intersect1d(seen.islands, unseen.islands)):
@@ -51,9 +52,8 @@ def hold_out(
     stacks = stack_islands(unseen, survey)
     emulator = fit_emulator(seen, progress=progress)
     network = train_network(key, emulator, stack_islands(seen, survey).survey, training, progress=progress)
-    with warnings.catch_warnings(
-        action="ignore", category=UnlikeTrainingWarning
-    ):  # The posteriors keep the flags.
+    # The posteriors keep the flags.
+    with warnings.catch_warnings(action="ignore", category=UnlikeTrainingWarning):
         haloes = infer(network, unseen.profiles, unseen.log_mass, 1)
         stacked = infer(network, stacks.profiles, stacks.log_mass, stacks.n_halos)
     return Holdout(emulator, network, unseen, stacks, haloes, stacked)

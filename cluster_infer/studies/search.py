@@ -5,7 +5,6 @@ import math
 from functools import partial
 from os import PathLike
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
@@ -14,10 +13,10 @@ from optuna.storages.journal import JournalFileBackend, JournalStorage
 from optuna.trial import TrialState
 
 from cluster_infer.common.progress import track
-from cluster_infer.common.training import TrainState, init_training
+from cluster_infer.inference.mlp import first_state
 from cluster_infer.parameters import Prior
 from cluster_infer.studies.ablation import ABLATION_TRAINING, build_learner
-from cluster_infer.studies.learner import Learner, Rates
+from cluster_infer.studies.learner import Learner, rates_of
 from cluster_infer.studies.variants import Plan, Table, Variant, join_tables, plan_variants
 from cluster_infer.studies.whitening import View, view_data
 
@@ -26,14 +25,6 @@ __all__ = ["search_training"]
 # Only these two change the compiled code, so a whole search compiles its training at most nine times.
 _LAYERS, _WIDTHS = (1, 2, 3), (128, 256, 512)
 _FINISHED = (TrialState.COMPLETE, TrialState.PRUNED)
-
-
-def _start(learner: Learner, params: Any) -> TrainState:
-    """The first state, in NumPy: it is all zeros but for the weights, and not worth a compilation."""
-    shapes = jax.eval_shape(lambda: init_training(params, learner.optimizer(Rates(1.0, 1.0, None), 1)))
-    blank = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes.opt_state)
-    return TrainState(params, blank, params, np.float32(np.inf))  # type: ignore[arg-type]
-
 
 _epoch = jax.jit(Learner.epoch, static_argnums=0)
 
@@ -117,10 +108,8 @@ def search_training(
         )
         learner = build_learner(prior, train, validation, training)
         (plan,) = plan_variants(key, variants, logs, learner.train_rows, learner.module, training)
-        state, rates = (
-            _start(learner, plan.params),
-            Rates(training.learning_rate, training.weight_decay, training.dropout),
-        )
+        rates = rates_of(training)
+        state = first_state(plan.params, learner.optimizer(rates, plan.size))
         for number, shifts in enumerate(plan.shifts):
             state, info = _epoch(
                 learner, jax.random.fold_in(key, number), state, view, unit, plan.size, shifts, rates

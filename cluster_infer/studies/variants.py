@@ -14,7 +14,7 @@ from cluster_infer.parameters import Prior, check_theta, to_unit
 __all__ = ["Plan", "Table", "Variant", "join_tables", "plan_variants"]
 
 _MIN_ROWS = 10
-MAX_COLUMNS = 5000  # Of one variant, whose whitening costs their cube.
+_MAX_COLUMNS = 5000  # Of one variant, whose whitening costs their cube.
 
 
 class Table(NamedTuple):
@@ -87,8 +87,8 @@ def _columns(label: str, variant: Variant, finite: np.ndarray, rows: int) -> np.
         raise ValueError(
             f"the mask of {label!r} must be {len(finite)} booleans, got {mask.dtype} {mask.shape}"
         )
-    if not 0 < mask.sum() <= MAX_COLUMNS:
-        raise ValueError(f"the mask of {label!r} keeps {mask.sum()} bins; it must keep 1 to {MAX_COLUMNS}")
+    if not 0 < mask.sum() <= _MAX_COLUMNS:
+        raise ValueError(f"the mask of {label!r} keeps {mask.sum()} bins; it must keep 1 to {_MAX_COLUMNS}")
     if (bad := np.flatnonzero(mask & ~finite)).size:
         raise ValueError(f"bin {bad[0]} is not finite in every row: mask it in {label!r}, or drop those rows")
     if not 0 <= variant.noise < np.inf:

@@ -57,22 +57,14 @@ def view_data(
         scale = jnp.where(variance > 1e-12, jax.lax.rsqrt(variance + 1e-30), 0)
         levels, axes = jnp.linalg.eigh(covariance * jnp.outer(scale, scale))
         levels, scaled = jnp.maximum(levels, 0), scale[:, None] * axes
-        slopes = (scaled[None] / (levels[None, None, :] + _RIDGES[:, None, None])) @ (scaled.T @ response)[
-            None
-        ]
-        errors = jnp.mean(
-            (values[validation][None] @ slopes - (unit[validation] - centre[None, :])[None]) ** 2, axis=1
-        )
+        damped = scaled[None] / (levels[None, None, :] + _RIDGES[:, None, None])
+        slopes = damped @ (scaled.T @ response)[None]
+        misses = values[validation][None] @ slopes - (unit[validation] - centre[None, :])[None]
+        errors = jnp.mean(misses**2, axis=1)
         best = jnp.argmin(jnp.log(errors + 1e-30).sum(1))
+        gains = jax.lax.rsqrt(levels + _SOFTENING + jnp.asarray(_RIDGES)[best])
         # The symmetric whitening is unique, so it does not depend on how the eigenvectors come out.
-        whitener = (
-            _GAIN
-            * (
-                scaled
-                * jax.lax.rsqrt(levels + _SOFTENING + _RIDGES @ (jnp.arange(len(_RIDGES)) == best))[None, :]
-            )
-            @ axes.T
-        )
+        whitener = _GAIN * (scaled * gains[None, :]) @ axes.T
         offset = jnp.pad((centre - 0.5) / PRIOR_STD, (0, len(scale)))
         features = values @ jnp.concatenate([slopes[best] / PRIOR_STD, whitener], axis=1) + offset[None, :]
     return View(features, jnp.sqrt(errors[best] + 1e-12) / PRIOR_STD)

@@ -97,6 +97,10 @@ def test_one_trace_even_when_memory_splits_the_variants(together, monkeypatch):
         )
 
 
+def test_unlimited_memory_takes_all_variants_at_once():
+    assert ablation._rounds(3, 1000, np.inf).tolist() == [[0, 1, 2]]
+
+
 def test_masked_bins_unused_rows_and_test_truths_have_no_effect(together):
     def scrambled(data):
         return data._replace(logs=np.where(MASK, data.logs, 1e6 * data.logs[::-1]))

@@ -374,9 +374,12 @@ def test_coverage_points_are_independent_of_truths_from_the_same_seed(small):
 
 def test_noisy_observations_are_calibrated(small):
     stack = toy_stack(survey=ci.Survey("geometric", absolute_noise=0.8))
-    coverage = ci.calibrate(jax.random.key(0), ci.make_model(small[1], stack), 40)
+    model = ci.make_model(small[1], stack)
+    coverage = ci.calibrate(jax.random.key(0), model, 40)
     assert min(coverage.joint_probability, *coverage.rank_probability) > 0.01
     assert "MOCK DATA" in ci.plot_calibration(coverage).get_suptitle()
+    with pytest.raises(ValueError, match="count of two or more"):
+        ci.calibrate(jax.random.key(0), model, 1)
 
 
 def test_forecast_matches_the_toys_closed_form(small):
