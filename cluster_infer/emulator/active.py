@@ -1,6 +1,8 @@
 """Active learning: the simulations to run next, as in CARPoolGP (Lee et al. 2024, arXiv:2403.10609)."""
 
+import csv
 import os
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -144,11 +146,20 @@ def propose_pairs(
     return Proposal(base[picks], surrogate[picks], log_mass[picks], picks, variance, prior)
 
 
+def _holds_other_data(path: Path) -> bool:
+    with path.open(encoding="utf-8", errors="replace", newline="") as file:
+        rows = list(csv.DictReader(file)) or [{}] * bool(path.stat().st_size)
+    return not all(row.get("target_log_mass") and (row.get("seed") or "").startswith("pair") for row in rows)
+
+
 def write_proposal(path: str | os.PathLike[str], proposal: Proposal, first_id: int) -> None:
     """Write the pairs as rows of a parameter table for ``extract``, numbered from ``first_id``.
 
     A base is followed by its surrogate. They share a ``seed`` label, and the ``target_log_mass`` to aim for.
+    An earlier proposal at ``path`` is replaced; any other table there is refused.
     """
+    if (target := Path(path).expanduser()).is_file() and _holds_other_data(target):
+        raise FileExistsError(f"{path} holds more than a proposal: write to a new file, then add its rows")
     pairs = zip(proposal.base, proposal.surrogate, proposal.log_mass, strict=True)
     rows = (
         [str(first_id + 2 * number + member), *theta, f"pair{first_id + 2 * number}", log_mass]

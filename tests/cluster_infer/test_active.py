@@ -120,6 +120,14 @@ def test_a_proposal_for_the_mock(mock, emulator, points, tmp_path):
     assert (runs.keys[-1], runs.seeds[1:4]) == ("1000007", ["pair1000000", "pair1000002", "pair1000002"])
     np.testing.assert_allclose([runs.theta[::2], runs.theta[1::2]], proposal[:2], rtol=1e-5)
 
+    ci.write_proposal(tmp_path / "next.csv", proposal, first_id=8)
+    assert read_runs(tmp_path / "next.csv", mock.prior).keys[0] == "8"
+    for table in ("id,Omega0\n1,0.3\n", (tmp_path / "next.csv").read_text() + "1" + ",0.3" * 28 + ",,\n"):
+        (tmp_path / "runs.csv").write_text(table)
+        with pytest.raises(FileExistsError, match="more than a proposal"):
+            ci.write_proposal(tmp_path / "runs.csv", proposal, first_id=16)
+        assert (tmp_path / "runs.csv").read_text() == table
+
 
 def test_mock_pairs_share_their_scatter(points):
     theta, log_mass = points
