@@ -86,6 +86,8 @@ def make_prior(
 
 def _columns(prior: Prior, values: Any) -> tuple[ModuleType, Any]:
     """The array module that suits ``values``, and the values as an array with one column per parameter."""
+    if isinstance(values, Mapping):
+        raise TypeError(f"parameters must be an array in the order {', '.join(prior.names)}, got a dict")
     on_device = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(values))
     values = jnp.asarray(values) if on_device else np.asarray(values, float)
     if values.shape[-1:] != (len(prior.names),):

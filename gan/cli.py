@@ -69,7 +69,7 @@ def train(
             source, out, seed, _names(conditions), _names(fields), size, suite, set_name, **options
         )
     if jax.process_index() == 0:
-        typer.echo(f"Wrote {out / 'model.h5'}: {model}\nSee {out / 'samples.png'} and {out / 'log.csv'}.")
+        typer.echo(f"{out / 'model.h5'} holds {model}\nSee {out / 'samples.png'} and {out / 'log.csv'}.")
 
 
 @app.command()

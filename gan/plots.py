@@ -10,6 +10,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from cluster_infer.common.results import label_log_axis
 from gan.evaluation.comparison import Comparison
 from gan.evaluation.errors import field_pairs, relative_spectra, scored_bins
 from gan.maps.dataset import Maps, parameter_values, select_maps
@@ -130,6 +131,7 @@ def _draw_spectra(
         if name == "real":
             top = max(np.abs(mean).max(), 1e-30)
             ax.set(xscale="log", ylim=(max(mean.min(), 1e-6 * top) / 5, 5 * top), yscale="log")
+    label_log_axis(ax.xaxis)
 
 
 def plot_spectra(comparison: Comparison, kind: str = "log_spectra") -> Figure:
@@ -149,6 +151,7 @@ def plot_spectra(comparison: Comparison, kind: str = "log_spectra") -> Figure:
             bottom.semilogx(k, relative_spectra(means[name], means["real"])[pair], **_STYLES[name])
         bottom.axhline(0, color="black", linewidth=0.5)
         bottom.set_xlabel("k [h/Mpc]")
+        label_log_axis(bottom.xaxis)
     axes[0, 0].set_ylabel("P [(Mpc/h)²]")
     axes[1, 0].set_ylabel("relative error")
     axes[0, 0].legend(fontsize="small")

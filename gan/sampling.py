@@ -1,7 +1,7 @@
 """Drawing maps from a trained generator, into memory or into CMD files."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from os import PathLike
 
 import jax
@@ -50,6 +50,8 @@ def _sample(key: jax.Array, model: Model, params: jax.Array, first: ArrayLike) -
 def _checked(model: Model, params: ArrayLike) -> jax.Array | np.ndarray:
     if not isinstance(model, Model):
         raise TypeError(f"maps are drawn from the Model that gan.train gives, got a {type(model).__name__}")
+    if isinstance(params, Mapping):
+        raise TypeError(f"{model} needs an array in the order of its conditions, got a dict")
     if not model.conditions and isinstance(params, int | np.integer) and params >= 0:
         params = np.zeros((params, 0))
     values = (jnp if is_traced(params) else np).asarray(params, np.float32)
@@ -61,7 +63,8 @@ def _checked(model: Model, params: ArrayLike) -> jax.Array | np.ndarray:
         for name, column, low, high in zip(given.names, values.T, given.low, given.high, strict=True):
             if (outside := np.extract(~((column >= low) & (column <= high)), column)).size:
                 raise ValueError(
-                    f"this model knows {name} from {low:.4g} to {high:.4g}, got {outside[0]:.4g}"
+                    f"this model knows {name} from {low:.4g} to {high:.4g}, a little beyond its training "
+                    f"maps; got {outside[0]:.4g}"
                 )
     return values
 

@@ -11,10 +11,25 @@ __all__ = ["Seed", "make_app", "running"]
 Seed = Annotated[int, typer.Option(min=0, max=2**31 - 1, help="Seed of every random draw.")]
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        typer.echo(f"cluster-infer {version('cluster-infer')}")
+        raise typer.Exit
+
+
+def _options(
+    _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version.")] = False,
+) -> None:
+    pass
+
+
 def make_app(summary: str) -> typer.Typer:
-    """A command with plain-text help and plain tracebacks."""
+    """A command with plain-text help, plain tracebacks and ``--version``."""
     return typer.Typer(
         help=summary,
+        callback=_options,
         no_args_is_help=True,
         add_completion=False,
         pretty_exceptions_enable=False,

@@ -11,7 +11,7 @@ from rich.console import Console
 
 from cluster_infer.common.storage import atomic_path
 
-__all__ = ["make_console", "prepare_folder", "save_figure", "write_csv"]
+__all__ = ["label_log_axis", "make_console", "prepare_folder", "save_figure", "write_csv"]
 
 
 def make_console() -> Console:
@@ -26,6 +26,17 @@ def prepare_folder(out: Path) -> None:
         tempfile.TemporaryFile(dir=out).close()
     except OSError as error:
         raise OSError(f"cannot write into the folder {out}: {error.strerror}") from error
+
+
+def label_log_axis(axis: Any) -> None:
+    """Once its limits are set, give a matplotlib axis a few labels that can be read, however short it is."""
+    from matplotlib.ticker import LogLocator, NullFormatter
+
+    low, high = axis.get_view_interval()
+    axis.set_minor_formatter(NullFormatter())
+    if high / low < 100:
+        axis.set_major_locator(LogLocator(subs=(1, 2, 5) if high / low < 30 else (1, 3)))
+        axis.set_major_formatter("{x:.3g}")
 
 
 def save_figure(path: Path, figure: Any, **options: Any) -> None:

@@ -86,6 +86,9 @@ def write_object(path: str | PathLike[str], thing: Any) -> None:
 def read_object(path: str | PathLike[str], classes: tuple[type, ...]) -> Any:
     """Read what :func:`write_object` stored, with NumPy arrays. Only ``classes`` are ever built."""
     path = Path(path).expanduser()
+    if path.is_dir():
+        inside = ", ".join(sorted(file.name for file in path.glob("*.h5"))[:5]) or "no .h5 file"
+        raise FileNotFoundError(f"{path} is a folder, not a file; it holds {inside}")
     if not path.is_file():
         raise FileNotFoundError(f"there is no file {path}")
     kinds = {cls.__name__: cls for cls in classes}
@@ -99,7 +102,10 @@ def read_object(path: str | PathLike[str], classes: tuple[type, ...]) -> Any:
                     "upgrade cluster-infer"
                 )
             if (kind := file.attrs["kind"]) not in kinds:
-                raise ValueError(f"{path} holds a {kind}, which is not what was asked for")
+                raise ValueError(
+                    f"{path} holds a {kind}, which is not what was asked for. cluster_infer.load and "
+                    "gan.load each read their own package's files, and a run's model is its model.h5"
+                )
             return _read(file, kinds)
     except (OSError, KeyError, TypeError, RuntimeError) as error:
         raise ValueError(f"{path} is damaged, or is not a cluster-infer file: {error}") from error

@@ -19,7 +19,7 @@ from cluster_infer.survey.survey import Survey
 
 __all__ = ["run_demo"]
 
-_MIN_STACKS = 3
+_MIN_STACKS, _FOLDS = 3, 5
 
 
 def _print_scores(result: Holdout, scores: dict[str, Metrics]) -> None:
@@ -61,8 +61,13 @@ def run_demo(source: str, out: Path, statistic: str, seed: int) -> None:
     survey = Survey(
         statistic, profiles=[name for name in suite.layout.names if name not in suite.layout.signed]
     )
+    if (islands := len(np.unique(suite.islands))) < _FOLDS:
+        raise ValueError(
+            f"the demo holds out a fifth of the islands, so it needs {_FOLDS}; "
+            f"{source} has {len(suite)} haloes on {islands}"
+        )
     prepare_folder(out)
-    result = hold_out(jax.random.key(seed), suite, survey, island_folds(suite) == 0, progress=True)
+    result = hold_out(jax.random.key(seed), suite, survey, island_folds(suite, _FOLDS) == 0, progress=True)
     cases = {"haloes": (result.halo_posterior, result.held.theta)}
     if len(result.stacks.theta) >= _MIN_STACKS:
         cases["stacks"] = (result.stack_posterior, result.stacks.theta)

@@ -110,6 +110,6 @@ def report_search(
     make_console().print(
         f"{suite.layout.provenance}; {recipe} recipe\n"
         f"Lowest validation loss: {search.best_value:.2f}. To use these settings, give cluster-infer study\n"
-        f"{options} --epochs {epochs}",
+        f"--recipe {recipe} {options} --epochs {epochs}",
         soft_wrap=True,
     )

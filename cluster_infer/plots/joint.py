@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
-from matplotlib.ticker import LogFormatterSciNotation
 from scipy.ndimage import gaussian_filter
 
+from cluster_infer.common.results import label_log_axis
 from cluster_infer.inference.coverage import Coverage
 from cluster_infer.inference.fisher import Forecast
 from cluster_infer.inference.goodness import FitTest
@@ -79,11 +79,13 @@ def plot_corner(samples: Samples, names: Sequence[str] | None = None) -> Figure:
         ax = figure.add_subplot(grid[row, column], xlim=limits[column])
         ax.locator_params(nbins=3, prune="both")
         if row == column:
-            ax.stairs(*np.histogram(table[:, row], 20), fill=True, color=colour, alpha=0.6)
+            known = samples.constrained[columns[row]]
+            ax.stairs(*np.histogram(table[:, row], 20), fill=True, color=colour if known else GREY, alpha=0.6)
             low, median, high = spans[:, row]
             below, above = (float(f"{x:.2g}") for x in (median - low, high - median))
             numbers = rf"$\mathregular{{{float(f'{median:.3g}'):g}_{{-{below:g}}}^{{+{above:g}}}}}$"
-            ax.set_title(f"{parameter_label(names[row])} = {numbers}", fontsize=8, y=1)
+            finding = f" = {numbers}" if known else " unconstrained"
+            ax.set_title(parameter_label(names[row]) + finding, fontsize=8, y=1)
             ax.set_yticks([])
         else:
             _contours(ax, table[:, column], table[:, row], colour)
@@ -123,7 +125,7 @@ def plot_predictive(model: Model, samples: Samples) -> Figure:
         )
         ax.set_title(plain(name), fontsize=9)
         for axis in (ax.xaxis, ax.yaxis):
-            axis.set_minor_formatter(LogFormatterSciNotation(minor_thresholds=(0.9, 0.3)))
+            label_log_axis(axis)
     return figure
 
 

@@ -85,7 +85,10 @@ def read_runs(path: str | os.PathLike[str], prior: Prior) -> Runs:
     with naming(path):
         sheet = read_sheet(path, spellings, (*prior.names, "folder", "name", "id"))
         if absent := [name for name in prior.names if name not in sheet.columns]:
-            raise ValueError(f"it has no column for the prior's {absent[0]}; add it, or give your prior")
+            unknown = f" (it has {', '.join(sheet.others)}, which the prior lacks)" * bool(sheet.others)
+            raise ValueError(
+                f"it has no column for the prior's {absent[0]}; add it, or give your prior{unknown}"
+            )
         key, *spare = [name for name in _KEYS.values() if name in sheet.columns] or ["folder, name or id"]
         _check_filled(sheet, key, *prior.names)
         keys, theta = _distinct(_words(sheet, key)), np.column_stack(list(map(sheet.numbers, prior.names)))

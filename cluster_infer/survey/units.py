@@ -75,7 +75,8 @@ def value_scale(profile: str, text: str, power: float = 1) -> float:
         return 1.0
     if profile not in UNITS:
         raise ValueError(
-            f"the profile {str(profile)!r} is not one of {', '.join(UNITS)}, so its unit cannot be converted"
+            f"the profile {str(profile)!r} is not one of {', '.join(UNITS)}; "
+            "a profile of your own suite takes no unit"
         )
     try:
         unit, kelvin = _parse(text), units.temperature_energy() if profile == "temperature" else []

@@ -1,21 +1,46 @@
 import csv
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
 import pytest
+from matplotlib.figure import Figure
 from matplotlib.image import imread
 from typer.testing import CliRunner
 
 import cluster_infer as ci
 from cluster_infer.cli import app
+from cluster_infer.common.results import label_log_axis
 
 STORED = Path(__file__).parents[1] / "fixtures" / "format_1"
 
 
 def run(*words):
     return CliRunner().invoke(app, list(map(str, words)))
+
+
+def test_the_version_is_the_installed_one():
+    assert run("--version").output == f"cluster-infer {version('cluster-infer')}\n"
+
+
+def test_a_suite_too_small_for_the_demo_is_told_what_it_needs(tmp_path):
+    suite = ci.mock_suite(20, 10)
+    ci.save(tmp_path / "few.h5", ci.select(suite, suite.islands == suite.islands[0]))
+    assert "needs 5" in run("demo", "--suite", tmp_path / "few.h5", "--out", tmp_path / "out").output
+    with pytest.raises(FileNotFoundError, match="it holds few.h5"):
+        ci.load(tmp_path)
+
+
+@pytest.mark.parametrize("limits", [(0.25, 1.2), (30, 700), (0.2, 11), (1e-5, 1e-2)])
+def test_a_log_axis_gets_a_few_labels(limits):
+    figure = Figure()
+    ax = figure.add_subplot(xscale="log", xlim=limits)
+    label_log_axis(ax.xaxis)
+    figure.draw_without_rendering()
+    shown = [x for x in ax.get_xticklabels(which="both") if x.get_text()]
+    assert 2 <= sum(limits[0] <= x.get_position()[0] <= limits[1] for x in shown) <= 6
 
 
 def test_demo_on_the_real_suite(zoomgz, tmp_path):

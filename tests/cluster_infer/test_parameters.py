@@ -42,3 +42,8 @@ def test_samples_are_log_uniform():
 def test_bad_priors(ranges, log, message):
     with pytest.raises(ValueError, match=message):
         ci.make_prior(ranges, log=log)
+
+
+def test_a_dict_of_parameters_is_refused_with_the_order():
+    with pytest.raises(TypeError, match="order slope, seed"):
+        ci.to_unit(PRIOR, {"slope": -2.3, "seed": 1e-4})

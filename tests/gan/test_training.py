@@ -200,6 +200,8 @@ def test_parameters_out_of_range_are_refused(model):
         gan.sample(KEY, model, AT[:, ::-1])
     with pytest.raises(ValueError, match=r"shape \(\.\.\., 2\)"):
         gan.sample(KEY, model, np.ones((3, 6)))
+    with pytest.raises(TypeError, match="order of its conditions"):
+        gan.sample(KEY, model, {"Omega_m": 0.3, "sigma_8": 0.8})
     with pytest.raises(ValueError, match="write_samples"):
         gan.sample(KEY, model, np.tile(AT, (200_000, 1)))
     traced = jax.jit(gan.sample)(KEY, model, np.array([[0.3, 0.8], [0.3, 8.0], [0.3, 0.8]]))
