@@ -69,8 +69,9 @@ def cross_validate(
     # Every fold is padded to the same shapes, so that all share one compilation.
     labels, counts = np.unique(folds, return_counts=True)
     capacity = int(len(suite) - counts.min())
+    settings.setdefault("capacity", capacity)
     for fold in track(labels, "Cross-validating", show=progress):
-        emulator = fit_emulator(select(suite, folds != fold), **{"capacity": capacity} | settings)
+        emulator = fit_emulator(select(suite, folds != fold), **settings)
         held = np.resize(np.flatnonzero(folds == fold), counts.max())
         prediction = predict(_pad_emulator(emulator, capacity), suite.theta[held], suite.log_mass[held])
         tables[:, held] = [np.hstack(list(profiles.values())) for profiles in prediction]
