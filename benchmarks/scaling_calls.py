@@ -48,7 +48,7 @@ def drawn(plot, *args):
 
 def command(words, program="cluster-infer"):
     """The second run finds the caches that the first has left. NEW stands for a new folder in each run."""
-    settings = {"JAX_ENABLE_COMPILATION_CACHE": "true", "JAX_DEBUG_LOG_MODULES": "jax._src.compiler"}
+    settings = {"JAX_ENABLE_COMPILATION_CACHE": "true", "JAX_EXPLAIN_CACHE_MISSES": "true"}
 
     def run():
         line = [Path(sys.executable).with_name(program), *words.replace("NEW", str(new_folder())).split()]
