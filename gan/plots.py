@@ -26,13 +26,25 @@ _STYLES: dict[str, dict[str, Any]] = {
 _COLOURS = ("inferno", "viridis", "cividis")
 _KINDS = {"log_spectra": "log10 fields", "linear_spectra": "overdensities"}
 _COSMOLOGIES = 6
+_NARROWEST = 7  # Inches, which a title needs.
 
 
 def _grid(
-    title: str, rows: int, columns: int, width: float = 3.4, height: float = 2.5
+    title: str,
+    shape: tuple[int, int],
+    panel: tuple[float, float] = (2.8, 2.0),
+    gaps: tuple[float, float] = (0.75, 0.35),
+    margins: tuple[float, float, float] = (1.1, 0.15, 0.55),
 ) -> tuple[Figure, np.ndarray]:
-    figure = Figure((max(columns * width, 7), rows * height + 0.7), layout="constrained")
-    figure.suptitle(title, parse_math=False)
+    """Inches: ``margins`` are left, right and below. An automatic layout would double the time to draw."""
+    (rows, columns), (left, right, bottom), top = shape, margins, 0.65 + 0.22 * title.count("\n")
+    across = columns * (panel[0] + gaps[0]) - gaps[0]
+    spare = max(_NARROWEST - left - across - right, 0) / 2
+    width, height = left + across + right + 2 * spare, bottom + rows * (panel[1] + gaps[1]) - gaps[1] + top
+    figure = Figure((width, height))
+    figure.suptitle(title, parse_math=False, y=1 - 0.1 / height)
+    box = (left + spare) / width, bottom / height, (left + spare + across) / width, 1 - top / height
+    figure.subplots_adjust(*box, gaps[0] / panel[0], gaps[1] / panel[1])
     return figure, figure.subplots(rows, columns, squeeze=False)
 
 
@@ -49,7 +61,7 @@ def plot_maps(sets: Mapping[str, Maps], count: int = 4, title: str = "") -> Figu
         for label, maps in sets.items()
         for one in select_maps(maps, fields=first.fields)[:count]
     ]
-    figure, axes = _grid(title, len(first.fields), len(shown), width=2.0, height=1.9)
+    figure, axes = _grid(title, (len(first.fields), len(shown)), (1.8, 1.8), (0.1, 0.1), (0.1, 1.0, 0.1))
     for channel, (field, row) in enumerate(zip(first.fields, axes, strict=True)):
         values = first[:count][..., channel]
         low, high = np.log10(np.quantile(values[values > 0], (0.001, 1))) if values.any() else (0, 1)
@@ -58,7 +70,7 @@ def plot_maps(sets: Mapping[str, Maps], count: int = 4, title: str = "") -> Figu
             image = ax.imshow(logs, _COLOURS[channel % len(_COLOURS)], vmin=low, vmax=high, origin="lower")
             ax.set(xticks=[], yticks=[])
             ax.set_title("" if channel else label, fontsize="medium", parse_math=False)
-        figure.colorbar(image, ax=row, label=f"log10 {field}", pad=0.01, aspect=10)
+        figure.colorbar(image, cax=row[-1].inset_axes((1.06, 0.02, 0.08, 0.96)), label=f"log10 {field}")
     return figure
 
 
@@ -79,7 +91,7 @@ def plot_samples(comparison: Comparison, count: int = 4) -> Figure:
 def _plot_levels(comparison: Comparison, rows: Mapping[str, tuple[str, str]]) -> Figure:
     """One row for each label's (statistic, reduction over the maps), and one column for each field."""
     fields = comparison.maps["real"].fields
-    figure, axes = _grid(comparison.title, len(rows), len(fields))
+    figure, axes = _grid(comparison.title, (len(rows), len(fields)))
     for channel, (field, edges) in enumerate(zip(fields, comparison.edges, strict=True)):
         filled = np.flatnonzero(
             sum(summary.pdf[:, channel].sum(0) for summary in comparison.summaries.values())
@@ -132,6 +144,7 @@ def _draw_spectra(
             top = max(np.abs(mean).max(), 1e-30)
             ax.set(xscale="log", ylim=(max(mean.min(), 1e-6 * top) / 5, 5 * top), yscale="log")
     label_log_axis(ax.xaxis)
+    ax.minorticks_off()
 
 
 def plot_spectra(comparison: Comparison, kind: str = "log_spectra") -> Figure:
@@ -142,7 +155,7 @@ def plot_spectra(comparison: Comparison, kind: str = "log_spectra") -> Figure:
     real = comparison.maps["real"]
     pairs, k = field_pairs(real.fields), spectrum_bins(real.size, real.box_size)[0]
     means = {name: getattr(summary, kind).mean(0) for name, summary in comparison.summaries.items()}
-    figure, axes = _grid(f"Spectra of {_KINDS[kind]}\n{comparison.title}", 2, len(pairs), width=2.8)
+    figure, axes = _grid(f"Spectra of {_KINDS[kind]}\n{comparison.title}", (2, len(pairs)), (2.2, 2.0))
     for (top, bottom), (label, pair) in zip(axes.T, pairs.items(), strict=True):
         _draw_spectra(top, comparison, kind, pair, slice(None))
         top.set_title(label)
@@ -166,7 +179,8 @@ def plot_cosmologies(comparison: Comparison, kind: str = "log_spectra") -> Figur
     pairs, (labels, first) = field_pairs(real.fields), np.unique(real.simulations, return_index=True)
     order = np.argsort(parameter_values(real, comparison.conditions)[first, 0])
     chosen = order[np.linspace(0, len(order) - 1, min(_COSMOLOGIES, len(order))).round().astype(int)]
-    figure, axes = _grid(f"Spectra of {_KINDS[kind]}\n{comparison.title}", len(chosen), len(pairs), 2.8, 1.9)
+    title, left = f"Spectra of {_KINDS[kind]}\n{comparison.title}", 0.7 + 0.15 * len(comparison.conditions)
+    figure, axes = _grid(title, (len(chosen), len(pairs)), (2.2, 1.6), (0.6, 0.3), (left, 0.15, 0.55))
     for row, number in zip(axes, chosen, strict=True):
         for ax, (label, pair) in zip(row, pairs.items(), strict=True):
             _draw_spectra(ax, comparison, kind, pair, real.simulations == labels[number])

@@ -221,6 +221,7 @@ CASES = FULL_PRECISION | {
     "gan matching": lambda x: (matching, x.maps),
     "gan scaling": lambda x: (with_gradient(scalings), x.maps, x.regressor.scaling),
     "gan.augment_maps": lambda x: (gan.augment_maps, KEY, x.maps),
+    "gan.shuffle_fields": lambda x: (gan.shuffle_fields, KEY, x.maps),
     "gan.simulate_maps": lambda x: (partial(gan.simulate_maps, size=8), KEY, np.array(gan.FIDUCIAL)),
     "gan.compare_maps": inside(
         "gan.evaluation.summaries:_summarise",

@@ -10,7 +10,7 @@ import numpy as np
 
 from cluster_infer.common.devices import is_traced
 from cluster_infer.common.sharding import spread
-from cluster_infer.emulator.model import Emulator
+from cluster_infer.emulator.model import Emulator, check_emulator
 from cluster_infer.emulator.predict import (
     Profiles,
     as_points,
@@ -57,8 +57,7 @@ def check_count(n_halos: Any) -> None:
 
 def check_errors(emulator: Emulator) -> None:
     """Raise unless ``emulator`` knows its errors, as anything that answers for an observation must."""
-    if not isinstance(emulator, Emulator):
-        raise TypeError(f"expected an emulator from fit_emulator, got {type(emulator).__name__}")
+    check_emulator(emulator)
     if emulator.recipe == "paper":
         raise ValueError(
             "the paper recipe has no halo scatter or emulator error, so it cannot stand for an observation: "

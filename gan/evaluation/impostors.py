@@ -48,6 +48,11 @@ def shuffle_fields(key: jax.Array, x: ArrayLike) -> jax.Array:
     x = as_square(x)
     if x.ndim != 4 or len(x) < x.shape[-1]:
         raise ValueError(f"shuffling needs at least as many maps as fields, got shape {x.shape}")
+    return _shuffle(key, x)
+
+
+@jax.jit
+def _shuffle(key: jax.Array, x: jax.Array) -> jax.Array:
     order = jax.random.permutation(key, len(x))
     back = jnp.argsort(order)
     return jnp.stack([x[jnp.roll(order, field)[back], ..., field] for field in range(x.shape[-1])], axis=-1)
