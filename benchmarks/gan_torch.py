@@ -490,12 +490,13 @@ class Trainer(Sampler):
 
     def guidance(self, features, guess, excess, conditions):
         errors, terms = self.errors, with_one(conditions)
-        spectra = terms @ (errors["recent"] + 4 * errors["lasting"]) * excess
+        spectra = terms @ (errors["recent"] + 8 * errors["lasting"]) * excess
         features = (
             terms @ (errors["features"] / (errors["variance"] + 0.1 * errors["variance"].mean())) * features
         )
-        guess = (guess - conditions).square().mean(0) * (10 * errors["guess"]).clamp(0, 1)
-        return 48 * spectra.mean() + 3 * features.mean() + guess.sum()
+        bias, unit = (terms @ errors["bias"] * guess).mean(0), errors["real_guess"] + 0.005
+        guess = (guess - conditions).square().mean(0) / unit * (4 * errors["guess"] / unit).clamp(0, 1)
+        return 48 * spectra.mean() + 3 * features.mean() + (15 * bias + 0.1 * guess).sum()
 
     @torch.no_grad()
     def track(self, real, fake, excess, conditions):
@@ -505,6 +506,8 @@ class Trainer(Sampler):
             "recent": power,
             "lasting": power,
             "features": terms @ (fake[2] - real[2]),
+            "bias": terms @ (fake[3] - real[3]),
+            "real_guess": (real[3] - conditions).square().mean(0),
             "mean": real[2].mean(0),
             "variance": (real[2] - self.errors["mean"]).square().mean(0),
             "guess": ((fake[3] - conditions).square() - (real[3] - conditions).square()).mean(0),

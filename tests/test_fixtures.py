@@ -122,4 +122,7 @@ def test_the_checkpoint_fills_todays_training_state(tmp_path):
     template = init_state(jax.random.key(0), run.context, Game("default", 32, 1, 8))
     state = restore_state(template, run.state)
     chex.assert_trees_all_equal_shapes_and_dtypes(state, template)
-    assert state.step == 5 and flatten_state(state).keys() == run.state.keys()
+    assert state.step == 5
+    # These running means are younger than the file, and start as in a new run.
+    younger = {f"errors.{name}": template.errors[name] for name in ("bias", "real_guess")}
+    chex.assert_trees_all_equal(flatten_state(state), run.state | younger)

@@ -58,7 +58,8 @@ def flatten_state(state: State) -> dict[str, np.ndarray]:
 
 
 def restore_state(template: State, arrays: dict[str, np.ndarray]) -> State:
-    """Invert :func:`flatten_state`."""
+    """Invert :func:`flatten_state`. A running mean that the checkpoint lacks starts as in a new run."""
+    arrays = {f"errors.{name}": start for name, start in template.errors.items()} | arrays
     return jax.tree.map_with_path(lambda path, _: arrays[_name(path)], template)
 
 

@@ -11,11 +11,13 @@ from gan.training.guides import Guides
 
 __all__ = ["Errors", "ease_in", "guess_errors", "guidance_loss", "no_errors", "track_errors"]
 
-# Running means of how generated maps differ from real ones, and of the real features that scale this.
+# Running means of how generated maps differ from real ones, and of the real values that scale this.
 Errors = dict[str, Any]
 # The weights of the losses. Lasting errors of the spectra count more, so that none is left standing.
-_SPECTRA, _LASTING, _FEATURES, _GUESS = 4.0, 4.0, 3.0, 1.0
+_SPECTRA, _LASTING, _FEATURES, _BIAS, _GUESS = 4.0, 8.0, 3.0, 15.0, 0.1
 _FAST, _SLOW = 0.05, 0.003
+# No guess counts as better than this mean squared error, in standardised conditions.
+_BEST_GUESS = 0.005
 _EASING_STEPS = 1500
 
 
@@ -27,10 +29,12 @@ def ease_in(step: jax.Array) -> jax.Array:
 def no_errors(guides: Guides, features: int) -> Errors:
     """Before the first step, for a discriminator with this many ``features``."""
     terms, powers = guides.trend.shape
-    shapes = {"recent": (terms, powers), "lasting": (terms, powers), "features": (terms, features)}
-    lengths = {"variance": features, "mean": features, "guess": terms - 1}
-    return {
-        name: np.full(shape, name == "variance", np.float32) for name, shape in {**shapes, **lengths}.items()
+    trends = {"recent": powers, "lasting": powers, "features": features, "bias": terms - 1}
+    return {name: np.zeros((terms, length), np.float32) for name, length in trends.items()} | {
+        "mean": np.zeros(features, np.float32),
+        "variance": np.ones(features, np.float32),
+        "guess": np.zeros(terms - 1, np.float32),
+        "real_guess": np.ones(terms - 1, np.float32),
     }
 
 
@@ -49,9 +53,13 @@ def guidance_loss(errors: Errors, judgement: Any, excess: jax.Array, conditions:
     spectra = terms @ (errors["recent"] + _LASTING * errors["lasting"]) * excess
     variance = errors["variance"] + 0.1 * errors["variance"].mean()
     features = terms @ (errors["features"] / variance[None]) * judgement.features
-    # Conditions should be as easy to read off generated maps as off real ones, and no easier.
-    guess = guess_errors(judgement, conditions).mean(0) * jnp.clip(10 * errors["guess"], 0, 1)
-    return 12 * _SPECTRA * spectra.mean() + _FEATURES * features.mean() + _GUESS * guess.sum()
+    # Left alone, the latent vector comes to act as a second set of conditions, which blurs the true ones.
+    # So guesses must follow the conditions as they do on real maps, and be as accurate, but no more.
+    bias = (terms @ errors["bias"] * judgement.guess).mean(0)
+    unit = errors["real_guess"] + _BEST_GUESS
+    guess = guess_errors(judgement, conditions).mean(0) / unit * jnp.clip(4 * errors["guess"] / unit, 0, 1)
+    reading = (_BIAS * bias + _GUESS * guess).sum()
+    return 12 * _SPECTRA * spectra.mean() + _FEATURES * features.mean() + reading
 
 
 def track_errors(errors: Errors, real: Any, fake: Any, excess: jax.Array, conditions: jax.Array) -> Errors:
@@ -61,6 +69,8 @@ def track_errors(errors: Errors, real: Any, fake: Any, excess: jax.Array, condit
         "recent": power,
         "lasting": power,
         "features": terms @ (fake.features - real.features),
+        "bias": terms @ (fake.guess - real.guess),
+        "real_guess": guess_errors(real, conditions).mean(0),
         "mean": real.features.mean(0),
         "variance": ((real.features - errors["mean"][None]) ** 2).mean(0),
         "guess": (guess_errors(fake, conditions) - guess_errors(real, conditions)).mean(0),
