@@ -28,7 +28,7 @@ from gan.training.guides import Guides, describe_maps
 from gan.training.memory import reusing_memory
 from gan.training.step import Context, Game, finished_variables, init_state, train_step
 
-BATCH, MUST, AIM = 8, 1.3, 2.0
+BATCH, MUST, AIM, PAPER_STEPS = 8, 1.3, 2.0, 875_000
 LAYOUTS = {"channels_last": torch.channels_last, "contiguous": torch.contiguous_format}
 
 
@@ -136,6 +136,7 @@ class Bench:
         )
         figure = f"{theirs / mine:.2f}x ({ratios.min():.2f} to {ratios.max():.2f} in {repeats} rounds)"
         verdict(f"{what}, {MUST}x PyTorch (aim {AIM}x)", figure, theirs / mine >= MUST)
+        return mine
 
     def noise(self, keys, peer):
         return list(map(self.tensor, jax.jit(lambda x: draw_noise(x, peer.generator.noise_shapes))(keys)))
@@ -167,7 +168,8 @@ class Bench:
                 f"step, {name}", step_differences(start, *result, peer, peer.step(turned, params, noise))
             )
         steps = {name: lambda p=peer: p.step(gan_torch.augment(maps), params) for name, peer in peers.items()}
-        self.race(f"step on {BATCH} maps", ours, steps, compiling, self.repeats)
+        seconds = self.race(f"step on {BATCH} maps", ours, steps, compiling, self.repeats)
+        print(f"  the paper's {PAPER_STEPS:,} steps would take {PAPER_STEPS * seconds / 3600:.1f} hours")
 
     def sampling(self, key, game, batch, context, start):
         params, scaling = batch[1], context.scaling

@@ -109,6 +109,23 @@ def ablations():
         )
 
 
+def vmapped():
+    """The variants of `noise` in one call against a call for each, both compiled."""
+    job = setup("noise")
+    train, validation, test = job.tables()
+
+    def run(groups):
+        for variants in groups:
+            ci.ablate(job.key, job.suite.prior, variants, train, validation, {"test": test}, job.training)
+
+    alone = [{label: variant} for label, variant in NOISE_VARIANTS.items()]
+    together, loop = (min(timed(run, groups)[0] for _ in range(2)) for groups in ([NOISE_VARIANTS], alone))
+    figure = f"{together:.2f} s against {loop:.2f} s: {loop / together:.1f}x"
+    verdict(
+        f"{len(alone)} vmapped variants against our own loop (aim on a GPU 5x)", figure, loop >= 5 * together
+    )
+
+
 def per_bin():
     from emulator_peers import plain_tinygp
 
@@ -140,7 +157,7 @@ def everything():
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (first_accuracy, ablations, per_bin, everything)}
+    parts = {part.__name__: part for part in (first_accuracy, ablations, vmapped, per_bin, everything)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts)
     only = parser.parse_args().only

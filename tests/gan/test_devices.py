@@ -125,6 +125,20 @@ def batch_normalisation(patch):
     assert_close(*on_one_and_four(patch, fastgan, "upsample", lambda x, *_: x, measure), 1e-3)
 
 
+def large_convolution(patch):
+    """Maps of this size take other paths on a CPU."""
+    rng = np.random.default_rng(0)
+    maps, kernel = rng.standard_normal((BATCH, 64, 64, 16), "f4"), rng.standard_normal((3, 3, 16, 16), "f4")
+
+    def loss(kernel, maps):
+        return (convolution.periodic_conv(split_batch(maps, BATCH), kernel) ** 2).mean()
+
+    def measure():
+        return fetch(jax.jit(jax.value_and_grad(loss, (0, 1)))(*replicate((kernel, maps))))
+
+    assert_close(*on_one_and_four(patch, convolution, "periodic_conv", lambda x, *_: x, measure), 1e-4)
+
+
 def samples(patch):
     _, run, start = first_run()
     model = dataclasses.replace(run.model, variables={"params": start.average})
@@ -155,7 +169,7 @@ def regressor(patch):
     assert_close(*on_one_and_four(patch, convolution, "periodic_conv", lambda x, *_: x, measure), 1e-3)
 
 
-CHECKS = (gan_step,), (batch_normalisation, samples, regressor)
+CHECKS = (gan_step,), (batch_normalisation, large_convolution, samples, regressor)
 
 if __name__ == "__main__":
     for check in sys.argv[1:]:
