@@ -488,7 +488,7 @@ class Trainer(Sampler):
             self.optimisers = Soap(weights[0], rate), Muon(weights[1], rate)
             self.describe = Spectra(context.guides, game.size, self.dex, constant)
 
-    def guidance(self, features, guess, excess, conditions):
+    def guidance(self, features, guess, excess, summary, conditions):
         errors, terms = self.errors, with_one(conditions)
         spectra = terms @ (errors["recent"] + 8 * errors["lasting"]) * excess
         features = (
@@ -496,16 +496,18 @@ class Trainer(Sampler):
         )
         bias, unit = (terms @ errors["bias"] * guess).mean(0), errors["real_guess"] + 0.005
         guess = (guess - conditions).square().mean(0) / unit * (4 * errors["guess"] / unit).clamp(0, 1)
-        return 48 * spectra.mean() + 3 * features.mean() + (15 * bias + 0.1 * guess).sum()
+        spread = (errors["spread"] * summary.square()).mean()
+        return 48 * spectra.mean() + 10 * spread + 3 * features.mean() + (15 * bias + 0.1 * guess).sum()
 
     @torch.no_grad()
-    def track(self, real, fake, excess, conditions):
+    def track(self, real, fake, excess, spread, conditions):
         terms = with_one(conditions).T / len(conditions)
         power = (terms @ excess).clamp(-2, 2)
         latest = {
             "recent": power,
             "lasting": power,
             "features": terms @ (fake[2] - real[2]),
+            "spread": spread.mean(0).clamp(-2, 2),
             "bias": terms @ (fake[3] - real[3]),
             "real_guess": (real[3] - conditions).square().mean(0),
             "mean": real[2].mean(0),
@@ -513,7 +515,7 @@ class Trainer(Sampler):
             "guess": ((fake[3] - conditions).square() - (real[3] - conditions).square()).mean(0),
         }
         for name, error in self.errors.items():
-            error.lerp_(latest[name], 0.003 if name == "lasting" else 0.05)
+            error.lerp_(latest[name], 0.003 if name in ("lasting", "spread") else 0.05)
 
     def step(self, maps, params, noise=None):
         """One step on augmented linear (batch, size, size, fields) maps."""
@@ -525,7 +527,8 @@ class Trainer(Sampler):
         excess, summary = self.describe(large, conditions)
 
         discriminator.normalise_kernels()
-        real = discriminator(maps, F.avg_pool2d(maps, 2), conditions, self.describe(maps, conditions)[1])
+        real_summary = self.describe(maps, conditions)[1]
+        real = discriminator(maps, F.avg_pool2d(maps, 2), conditions, real_summary)
         fixed = None if self.paper else summary.detach()
         fake = discriminator(large.detach(), small.detach(), conditions, fixed, decode=False)
         loss = hinge(real[0], 1) + hinge(fake[0], -1)
@@ -540,7 +543,7 @@ class Trainer(Sampler):
         adversarial = -logits[0].mean() if self.paper else hinge(logits, 1)
         self.optimisers[0].zero_grad()
         eased = min(self.count / _EASING_STEPS, 1)
-        guidance = 0 if self.paper else eased * self.guidance(features, guess, excess, conditions)
+        guidance = 0 if self.paper else eased * self.guidance(features, guess, excess, summary, conditions)
         (adversarial + guidance).backward()
         self.optimisers[0].step()
         for weight in discriminator.weights.values():
@@ -550,7 +553,7 @@ class Trainer(Sampler):
             share = max(0.001 if self.paper else 0.005, 8 / (self.count + 8))
             torch._foreach_lerp_(self.average, list(generator.weights.values()), share)
         if not self.paper:
-            self.track(real, fake, eased * excess, conditions)
+            self.track(real, fake, eased * excess, eased * (fixed**2 - real_summary**2), conditions)
         self.count += 1
         losses = {"generator_loss": adversarial, "discriminator_loss": loss, "reconstruction_loss": real[1]}
         return {name: value.detach() for name, value in losses.items()}

@@ -124,5 +124,5 @@ def test_the_checkpoint_fills_todays_training_state(tmp_path):
     chex.assert_trees_all_equal_shapes_and_dtypes(state, template)
     assert state.step == 5
     # These running means are younger than the file, and start as in a new run.
-    younger = {f"errors.{name}": template.errors[name] for name in ("bias", "real_guess")}
+    younger = {f"errors.{name}": template.errors[name] for name in ("bias", "real_guess", "spread")}
     chex.assert_trees_all_equal(flatten_state(state), run.state | younger)

@@ -14,7 +14,7 @@ __all__ = ["Errors", "ease_in", "guess_errors", "guidance_loss", "no_errors", "t
 # Running means of how generated maps differ from real ones, and of the real values that scale this.
 Errors = dict[str, Any]
 # The weights of the losses. Lasting errors of the spectra count more, so that none is left standing.
-_SPECTRA, _LASTING, _FEATURES, _BIAS, _GUESS = 4.0, 8.0, 3.0, 15.0, 0.1
+_SPECTRA, _LASTING, _SPREAD, _FEATURES, _BIAS, _GUESS = 4.0, 8.0, 10.0, 3.0, 15.0, 0.1
 _FAST, _SLOW = 0.05, 0.003
 # No guess counts as better than this mean squared error, in standardised conditions.
 _BEST_GUESS = 0.005
@@ -31,6 +31,7 @@ def no_errors(guides: Guides, features: int) -> Errors:
     terms, powers = guides.trend.shape
     trends = {"recent": powers, "lasting": powers, "features": features, "bias": terms - 1}
     return {name: np.zeros((terms, length), np.float32) for name, length in trends.items()} | {
+        "spread": np.zeros(len(guides.centre), np.float32),
         "mean": np.zeros(features, np.float32),
         "variance": np.ones(features, np.float32),
         "guess": np.zeros(terms - 1, np.float32),
@@ -43,7 +44,9 @@ def guess_errors(judgement: Judgement, conditions: jax.Array) -> jax.Array:
     return ((conditions if judgement.guess is None else judgement.guess) - conditions) ** 2
 
 
-def guidance_loss(errors: Errors, judgement: Any, excess: jax.Array, conditions: jax.Array) -> jax.Array:
+def guidance_loss(
+    errors: Errors, judgement: Any, excess: jax.Array, summary: jax.Array, conditions: jax.Array
+) -> jax.Array:
     """A loss with the gradient of the squared errors of conditional means.
 
     One batch is too small to measure a mean, and squaring its error would also punish diversity. So each
@@ -59,16 +62,22 @@ def guidance_loss(errors: Errors, judgement: Any, excess: jax.Array, conditions:
     unit = errors["real_guess"] + _BEST_GUESS
     guess = guess_errors(judgement, conditions).mean(0) / unit * jnp.clip(4 * errors["guess"] / unit, 0, 1)
     reading = (_BIAS * bias + _GUESS * guess).sum()
-    return 12 * _SPECTRA * spectra.mean() + _FEATURES * features.mean() + reading
+    # The easy way to meet that is to ignore the latent vector, so the maps must also vary as real ones do.
+    spread = errors["spread"][None] * summary**2
+    return 12 * _SPECTRA * spectra.mean() + _SPREAD * spread.mean() + _FEATURES * features.mean() + reading
 
 
-def track_errors(errors: Errors, real: Any, fake: Any, excess: jax.Array, conditions: jax.Array) -> Errors:
+def track_errors(
+    errors: Errors, real: Any, fake: Any, excess: jax.Array, spread: jax.Array, conditions: jax.Array
+) -> Errors:
+    """``spread`` is the square of each generated map's summary, less that of the real map's."""
     terms = with_one(conditions).T / len(conditions)
     power = jnp.clip(terms @ excess, -2, 2)
     latest = {
         "recent": power,
         "lasting": power,
         "features": terms @ (fake.features - real.features),
+        "spread": jnp.clip(spread.mean(0), -2, 2),
         "bias": terms @ (fake.guess - real.guess),
         "real_guess": guess_errors(real, conditions).mean(0),
         "mean": real.features.mean(0),
@@ -76,6 +85,6 @@ def track_errors(errors: Errors, real: Any, fake: Any, excess: jax.Array, condit
         "guess": (guess_errors(fake, conditions) - guess_errors(real, conditions)).mean(0),
     }
     return {
-        name: old + (_SLOW if name == "lasting" else _FAST) * (latest[name] - old)
+        name: old + (_SLOW if name in ("lasting", "spread") else _FAST) * (latest[name] - old)
         for name, old in errors.items()
     }

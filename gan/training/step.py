@@ -215,7 +215,8 @@ def train_step(
         if game.paper:
             return (-judgement.logits[0].mean(),) * 2
         adversarial = _hinge(judgement, 1)
-        return adversarial + eased * guidance_loss(state.errors, judgement, made[2], conditions), adversarial
+        guidance = guidance_loss(state.errors, judgement, made[2], made[3], conditions)
+        return adversarial + eased * guidance, adversarial
 
     slopes, adversarial = jax.grad(generator_loss, has_aux=True)(made)
     artist = _move(state.generator, pull_back(slopes)[0], generator_vectors, optimisers[0])
@@ -224,7 +225,9 @@ def train_step(
         _PAPER_AVERAGING if game.paper else _AVERAGING, 8 / (state.step.astype(jnp.float32) + 8)
     )
     average: Any = optax.incremental_update(artist.weights, state.average, averaging)
-    errors = state.errors and track_errors(state.errors, on_real, on_fake, eased * made[2], conditions)
+    errors = state.errors and track_errors(
+        state.errors, on_real, on_fake, eased * made[2], eased * (made[3] ** 2 - real[3] ** 2), conditions
+    )
     losses = {
         "generator_loss": adversarial,
         "discriminator_loss": hinge,
