@@ -15,6 +15,7 @@ __all__ = ["NUMBER", "parse_heading", "split_table"]
 
 NUMBER = re.compile(r"[+-]?((\d+\.?\d*|\.\d+)([ed][+-]?\d+)?|inf)", re.IGNORECASE)
 _BRACKETS = r"\[.*?\]|\(.*?\)"
+_COMMENT = re.compile(r'#\s[^"]*("[^"]*"[^"]*)*$')
 _LONGEST_LINE = 10_000
 
 
@@ -46,7 +47,7 @@ def _is_comment(line: str) -> bool:
 
 def _has_hole(header: str, row: str) -> bool:
     """Whether a row of aligned columns is blank under a heading, and goes on after it."""
-    row = row.expandtabs().rstrip()
+    row = _COMMENT.sub("", row).expandtabs().rstrip()
     headings = re.finditer(rf'"[^"]*"|[^\s#(\[]+(?: ?(?:{_BRACKETS}))?', header.expandtabs())
     return any(row[max(x.start() - 1, 0) : x.end() + 1].isspace() for x in headings)
 
@@ -64,7 +65,7 @@ def split_table(
     lines = {header: lines[header].lstrip("# ")} | {
         i: line for i, line in lines.items() if i != header and not _is_comment(line)
     }
-    rows = [re.sub(r'#\s[^"]*("[^"]*"[^"]*)*$', "", line) for line in lines.values()]
+    rows = [_COMMENT.sub("", line) for line in lines.values()]
     separator = next((x for x in ",;|\t" if x in re.sub(_BRACKETS, "", rows[0]).strip()), " ")
     if separator == " " or "\t\t" in rows[0].strip():
         separator, rows = " ", [" ".join(row.split()) for row in rows]

@@ -146,10 +146,11 @@ def propose_pairs(
     return Proposal(base[picks], surrogate[picks], log_mass[picks], picks, variance, prior)
 
 
-def _holds_other_data(path: Path) -> bool:
+def _replaceable(path: Path, header: list[str]) -> bool:
+    """Whether the file is empty, or holds a proposal with nothing added."""
     with path.open(encoding="utf-8", errors="replace", newline="") as file:
-        rows = list(csv.DictReader(file)) or [{}] * bool(path.stat().st_size)
-    return not all(row.get("target_log_mass") and (row.get("seed") or "").startswith("pair") for row in rows)
+        first, *rows = list(csv.reader(file)) or [header]
+    return first == header and all(len(x) == len(header) and x[-2].startswith("pair") and x[-1] for x in rows)
 
 
 def write_proposal(path: str | os.PathLike[str], proposal: Proposal, first_id: int) -> None:
@@ -158,7 +159,8 @@ def write_proposal(path: str | os.PathLike[str], proposal: Proposal, first_id: i
     A base is followed by its surrogate. They share a ``seed`` label, and the ``target_log_mass`` to aim for.
     An earlier proposal at ``path`` is replaced; any other table there is refused.
     """
-    if (target := Path(path).expanduser()).is_file() and _holds_other_data(target):
+    header = ["id", *proposal.prior.names, "seed", "target_log_mass"]
+    if (target := Path(path).expanduser()).is_file() and not _replaceable(target, header):
         raise FileExistsError(f"{path} holds more than a proposal: write to a new file, then add its rows")
     pairs = zip(proposal.base, proposal.surrogate, proposal.log_mass, strict=True)
     rows = (
@@ -166,4 +168,4 @@ def write_proposal(path: str | os.PathLike[str], proposal: Proposal, first_id: i
         for number, (*members, log_mass) in enumerate(pairs)
         for member, theta in enumerate(members)
     )
-    write_csv(path, ["id", *proposal.prior.names, "seed", "target_log_mass"], rows)
+    write_csv(path, header, rows)

@@ -66,7 +66,7 @@ def fit_emulator(
             process for each bin, to reproduce the paper; it is far slower, and gives a mean without errors.
         paired: Whether haloes with one seed share their noise. Turn it off to see what pairing gains.
         capacity: Compile as for so many haloes. Fits of the default recipe with one capacity share their
-            compiled code, whatever their sizes; the result changes only by rounding.
+            compiled code, whatever their sizes; the result changes no more than if rows are reordered.
         progress: Whether to show a bar.
     """
     check_recipe(recipe)

@@ -129,7 +129,7 @@ class Samples:
             [
                 str(self.fit),
                 self.health,
-                f"{'MOCK DATA: ' * self.layout.mock}{self.layout.source}",
+                self.layout.provenance,
                 *self.notes,
                 *parameter_lines(self.names, self.quantiles(), remarks),
                 *(f"  {name} is fixed at {value:.6g}" for name, value, free in fixed if not free),

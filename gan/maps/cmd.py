@@ -30,6 +30,7 @@ _PARAMS_FILE = "params_{set_name}_{suite}.txt"
 _PARAMS_BYTES = 2**28
 # Starts a table whose columns are not CMD's; other readers skip it as a comment.
 _NAMES = "# parameters:"
+_SPELLINGS = {name.lower().replace("_", ""): name for name in PARAMETERS}
 
 
 def _find_set(folder: Path, field: str, suite: str | None, set_name: str | None) -> tuple[str, str]:
@@ -80,14 +81,20 @@ def _stated_names(lines: Sequence[str], count: int) -> tuple[str, ...]:
     for comment in comments:
         if named := re.match(r"parameters\s*:(.*)", comment, re.IGNORECASE):
             stated.add(check_names(named[1].split(), "parameters"))
-        elif len(words := tuple(comment.split())) == count and set(words) <= set(PARAMETERS):
-            stated.add(words)  # As the header of NumPy's savetxt.
+        elif len(words := comment.split()) == count:  # As the header of NumPy's savetxt.
+            known = [_SPELLINGS.get(word.lower().replace("_", ""), "") for word in words]
+            if all(known):
+                stated.add(check_names(known, "parameters"))
+            elif any(name and PARAMETERS.index(name) != place for place, name in enumerate(known)):
+                raise ValueError(f"{comment.strip()!r} is not in CMD's order: start it with {_NAMES!r}")
     if len(stated) > 1:
         raise ValueError(f"its comments name the columns in different ways: {sorted(stated)}")
     return stated.pop() if stated else column_names(count)
 
 
 def _check_table(table: np.ndarray, columns: tuple[str, ...]) -> None:
+    if not columns:
+        raise ValueError("a table of parameters needs at least one column")
     if table.shape[1:] != (len(columns),):
         raise ValueError(f"the parameters {columns} need {len(columns)} columns, got the shape {table.shape}")
     bad = ~np.isfinite(table).all(1) | ((columns[0] == "Omega_m") & ((table[:, 0] <= 0) | (table[:, 0] > 1)))

@@ -122,7 +122,8 @@ def test_a_proposal_for_the_mock(mock, emulator, points, tmp_path):
 
     ci.write_proposal(tmp_path / "next.csv", proposal, first_id=8)
     assert read_runs(tmp_path / "next.csv", mock.prior).keys[0] == "8"
-    for table in ("id,Omega0\n1,0.3\n", (tmp_path / "next.csv").read_text() + "1" + ",0.3" * 28 + ",,\n"):
+    own = (tmp_path / "next.csv").read_text()
+    for table in ("id,Omega0\n1,0.3\n", own + "1" + ",0.3" * 28 + ",,\n", own.replace("\n", ",note\n")):
         (tmp_path / "runs.csv").write_text(table)
         with pytest.raises(FileExistsError, match="more than a proposal"):
             ci.write_proposal(tmp_path / "runs.csv", proposal, first_id=16)

@@ -279,6 +279,9 @@ def test_unequal_folds_compile_once(toy):
     plain = ci.predict(fitted, suite.theta[held], suite.log_mass[held])
     for padded, expected in zip(result.prediction, plain, strict=True):
         np.testing.assert_allclose(padded["p"][held], expected["p"], atol=1e-4)
+    unpadded = ci.predict(ci.fit_emulator(ci.select(suite, ~held)), suite.theta[held], suite.log_mass[held])
+    # The search stops early, so rounding moves its end: reordering these rows changes as much.
+    assert (abs(plain.mean["p"] - unpadded.mean["p"]) < unpadded.error["p"] / 2).all()
     with pytest.raises(ValueError, match="capacity must be from the 70 haloes"):
         ci.fit_emulator(suite, capacity=69)
 

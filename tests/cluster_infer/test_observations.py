@@ -129,8 +129,9 @@ def test_a_blank_among_spaces_never_shifts_the_cells(read):
         "xray     100           5      2      12",
         "xray     200           4      1",
     ]
-    (stack,) = read("\n".join(rows))
-    assert stack.value.tolist() == [5, 4]
+    for comment in ("", "                # faint"):
+        (stack,) = read("\n".join(rows) + comment)
+        assert stack.value.tolist() == [5, 4]
     with pytest.raises(ValueError, match="line 4 has a blank cell.*write nan"):
         read("\n".join([*rows, "xray     300                  1      12"]))
 

@@ -71,6 +71,7 @@ def test_tables_as_editors_save_them(tmp_path, values, rewrite):
         "\ufeff#Parameters :\tsigma_8, Omega_m\r",
         "\n# Our points\n  # parameters: sigma_8 Omega_m",
         "# sigma_8 Omega_m",
+        "# sigma8 omega_m",
     ],
 )
 def test_a_comment_that_names_the_columns_is_never_passed_over(tmp_path, values, header):
@@ -90,6 +91,7 @@ def test_a_comment_that_names_the_columns_is_never_passed_over(tmp_path, values,
             "start with Omega_m",
         ),
         (lambda text: text.splitlines()[0], "1 rows, for 15 maps"),
+        (lambda text: "# sigma_8 Omega_m a b c d\n" + text, "not in CMD's order"),
         (lambda text: "# parameters: a b\n" + text, "need 2 columns"),
         (lambda text: "# parameters: a b c d e e\n" + text, "distinct names"),
         (lambda text: f"# parameters: a b c d e f\n{text}# parameters: b a c d e f", "different ways"),

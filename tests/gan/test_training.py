@@ -267,12 +267,19 @@ def test_the_commands_train_sample_and_evaluate(mock, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "mistake", ["--width 0", "--size 100", "--fields Mgas,T", "--conditions omega_m", "--batch-size 1"]
+    ("mistake", "message"),
+    [
+        ("--width 0", "width must be 1 to 256"),
+        ("--size 100", "pixels a side"),
+        ("--fields Mgas,T", "the mock has ('Mgas', 'HI', 'B')"),
+        ("--conditions omega_m", "the mock has ('Omega_m'"),
+        ("--batch-size 1", "batch_size must be at least 2"),
+    ],
 )
-def test_a_mistake_is_named_before_the_mock_is_made(mistake, tmp_path, monkeypatch):
+def test_a_mistake_is_named_before_the_mock_is_made(mistake, message, tmp_path, monkeypatch):
     monkeypatch.setattr("gan.jobs.mock_maps", lambda *_, **__: pytest.fail("the mock was made"))
     refused = run("train", "mock", "--out", tmp_path, *mistake.split())
-    assert refused.exit_code == 1 and mistake.split()[1].split(",")[-1] in refused.output
+    assert refused.exit_code == 1 and message in refused.output
 
 
 def test_help_loads_no_numerical_code():
