@@ -40,7 +40,7 @@ def main(
     if cnn and not judge.exists():
         gan.save(judge, gan.train_regressor(key, split.train, split.validation))
     # Many simulations with three maps each give lower floors than the split's own 100 with fifteen.
-    test = gan.select_maps(mock(folder / "test", 1, 1200), slice(None, None, 5))
+    test = gan.select_maps(mock(folder / "test", 2, 1200), slice(None, None, 5))
     comparison = gan.evaluate(
         key, model, split._replace(test=test), regressors=[gan.load(judge)] if cnn else []
     )

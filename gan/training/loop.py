@@ -64,13 +64,13 @@ def train(
         maps: Split by :func:`split_maps` unless they already are. The test maps are never read.
         conditions: Any of ``maps.parameters``, or ``()`` for an unconditional generator.
         recipe: ``default``, or ``paper`` for the model of Andrianomena et al. (2024).
-        steps: By default 8,000, or the paper's 875,000; with ``minutes`` alone there is no limit.
+        steps: By default 20,000, or the paper's 875,000; with ``minutes`` alone there is no limit.
         minutes: Fit the schedule to this much time, counted over all sittings and with the compilation.
         folder: For ``model.h5``, ``checkpoint.h5``, ``log.csv`` and sample sheets. A run that is there is
             resumed. SIGTERM then saves and exits with status 0, and Ctrl-C saves before it interrupts.
         width: The generator's channels at full size. By default 16, or the paper's own.
         batch_size: Over all devices together.
-        learning_rate: The generator's peak. By default 2e-3, or the paper's 2e-4.
+        learning_rate: The generator's peak. By default 1.2e-3, or the paper's 2e-4.
         validate_every: Steps between validations; the last step is always validated.
 
     Raises:

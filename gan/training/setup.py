@@ -19,7 +19,7 @@ __all__ = ["Schedule", "check_options", "check_shape", "first_checkpoint", "iden
 
 _SIZES = (32, 64, 128, 256)
 _WIDTH, _WIDEST, _MOST_FIELDS = 16, 256, 16
-_STEPS, _RATES = {"default": 8000, "paper": 875_000}, {"default": 2e-3, "paper": 2e-4}
+_STEPS, _RATES = {"default": 20_000, "paper": 875_000}, {"default": 1.2e-3, "paper": 2e-4}
 # The default's rate rises over some steps, and falls over the last share of the run to a share of its peak.
 _WARM_UP, _COOLING, _LAST_RATE = 50, 0.7, 0.03
 
