@@ -39,7 +39,9 @@ def _correlate(padded: jax.Array, kernel: jax.Array, stride: int = 1) -> jax.Arr
 def _correlate_bands(x: jax.Array, kernel: jax.Array, before: int) -> jax.Array:
     """For a CPU, whose cores share only long rows: each map is cut into bands, which lie side by side."""
     (batch, size, _, channels), (width, _, _, features) = x.shape, kernel.shape
-    bands, after = _BANDS if size >= _LARGE and channels * features < _WIDE else 1, width - 1 - before
+    # A map or two are being sampled, with a thread for each such batch.
+    bands = _BANDS if batch > 2 and size >= _LARGE and channels * features < _WIDE else 1
+    after = width - 1 - before
     height = -(-size // bands)
     row, band, column = np.ogrid[-before : height + after, :bands, -before : size + after]
     strip = take_pixels(x, row + band * height, column).reshape(batch, len(row), -1, channels)

@@ -5,8 +5,6 @@ transform solves. With F = s² log(G_s * exp(ψ / s²)) for a Gaussian G_s, the 
 cosmic web costs two small matrix products, and is smooth, periodic and differentiable.
 """
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -17,8 +15,6 @@ __all__ = ["GRID", "KNOTS", "adhesion_density", "potentials"]
 GRID, KNOTS = 64, 6
 # The largest exponent for which float32 holds every term of the blur.
 _EXPONENT = 65.0
-# Weights on three neighbouring pixels; the last two give derivatives.
-_SAME, _SMOOTH, _FIRST, _SECOND = (0, 1, 0), (0.25, 0.5, 0.25), (-0.5, 0, 0.5), (1, -2, 1)
 
 
 def potentials(noise: jax.Array, amplitudes: jax.Array, angles: jax.Array) -> jax.Array:
@@ -41,23 +37,6 @@ def potentials(noise: jax.Array, amplitudes: jax.Array, angles: jax.Array) -> ja
     return jnp.fft.irfft2(modes * (start[None, None] * gains))
 
 
-def _weigh(x: jax.Array, weights: np.ndarray) -> Any:
-    size = x.shape[-1] - 2
-    return sum(float(w) * x[..., i : i + size, j : j + size] for (i, j), w in np.ndenumerate(weights) if w)
-
-
-def _stencil(x: jax.Array, weights: np.ndarray) -> jax.Array:
-    """Correlate the last two axes with 3 x 3 ``weights``. The gradient pads once, not for each weight."""
-
-    def gradient(slope: jax.Array) -> jax.Array:
-        padded = jax.lax.optimization_barrier(jnp.pad(slope, ((0, 0), (0, 0), (2, 2), (2, 2))))
-        return _weigh(padded, weights[::-1, ::-1])
-
-    apply = jax.custom_jvp(lambda x: _weigh(jax.lax.optimization_barrier(x), weights))
-    apply.defjvps(lambda dx, y, _: jax.linear_transpose(gradient, y)(dx)[0])
-    return apply(x)
-
-
 def adhesion_density(potential: jax.Array, thickness: np.ndarray, size: int) -> jax.Array:
     """The positive ``(batch, layers, size, size)`` density in units of its mean.
 
@@ -74,9 +53,15 @@ def adhesion_density(potential: jax.Array, thickness: np.ndarray, size: int) -> 
     blurred = jnp.einsum("kij,bkjl,kml->bkim", blur, weights, blur, precision="highest")
     flow = variance[None] / pixel**2 * jnp.log(blurred)
     # Differences are accurate only across filaments that are about a pixel wide.
-    flow = _stencil(flow, np.outer(_SMOOTH, _SMOOTH))
-    rows, columns = (1 + _stencil(flow, np.outer(*pair)) for pair in ((_SECOND, _SAME), (_SAME, _SECOND)))
-    shear = _stencil(flow, np.outer(_FIRST, _FIRST))
+    flow = (flow[..., :-2, :] + 2 * flow[..., 1:-1, :] + flow[..., 2:, :]) / 4
+    flow = jax.lax.optimization_barrier((flow[..., :-2] + 2 * flow[..., 1:-1] + flow[..., 2:]) / 4)
+
+    def near(down: int, across: int) -> jax.Array:
+        return flow[..., 1 + down : 1 + down + size, 1 + across : 1 + across + size]
+
+    rows = 1 + near(1, 0) + near(-1, 0) - 2 * near(0, 0)
+    columns = 1 + near(0, 1) + near(0, -1) - 2 * near(0, 0)
+    shear = (near(1, 1) + near(-1, -1) - near(1, -1) - near(-1, 1)) / 4
     density = rows * columns - shear**2
     # Beside a diagonal filament the determinant can still come out slightly negative.
     return (density + jnp.sqrt(density**2 + 1e-3)) / 2 + 0.02

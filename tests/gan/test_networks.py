@@ -89,7 +89,7 @@ def test_every_form_of_the_convolution_is_the_textbook_one(size, width, channels
     assert_same_layer(
         partial(convolution.periodic_conv, in_loop=in_loop),
         partial(textbook_conv, before=(width - 1) // 2, after=width // 2, mode="wrap"),
-        normal(2, size, size, channels),
+        normal(3, size, size, channels),
         normal(width, width, channels, features, seed=1),
     )
 
@@ -99,7 +99,7 @@ def test_zero_padding_on_the_seam_is_zero_padding(size, width, stride):
     assert_same_layer(
         partial(convolution.zero_padded_conv, stride=stride),
         partial(textbook_conv, before=1, after=1, mode="constant", stride=stride),
-        normal(2, size, size, 16),
+        normal(3, size, size, 16),
         normal(width, width, 16, 3, seed=1),
     )
 
